@@ -1,0 +1,1 @@
+"""Development tools: the corpus and the benchmark. Not part of the installed package."""

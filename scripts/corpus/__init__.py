@@ -1,0 +1,1 @@
+"""Fetches and exports the models of models/corpus.toml, and makes their inputs."""

@@ -1,0 +1,32 @@
+"""Virtual environments that keep the exporters and the peers out of the project's own."""
+
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+from scripts.files import CACHE, ROOT
+
+
+def requirements(environment: str) -> Path:
+    return ROOT / "scripts" / "requirements" / f"{environment}.txt"
+
+
+def python(environment: str) -> Path:
+    """The environment's interpreter. Installs it on first use, and again when its requirements change."""
+    folder = CACHE / "venvs" / environment
+    interpreter = folder / "bin" / "python"
+    wanted = requirements(environment)
+    # A venv cannot be moved into place, so a stamp written last marks it as whole.
+    stamp = folder / "installed.txt"
+    if not stamp.exists() or stamp.read_text() != wanted.read_text():
+        print(f"Installing the {environment} environment", file=sys.stderr)
+        venv.create(folder, clear=True, symlinks=True, with_pip=True)
+        subprocess.run([interpreter, "-m", "pip", "install", "--quiet", "-r", wanted], check=True)
+        stamp.write_text(wanted.read_text())
+    return interpreter
+
+
+def module_command(environment: str, module: str, *arguments: str | Path) -> list[str]:
+    """The command that runs one of our modules in an environment, from the repository's root."""
+    return [str(python(environment)), "-m", module, *map(str, arguments)]
