@@ -5,7 +5,8 @@ from pathlib import Path
 
 import keras
 import tensorflow as tf
-import tf2onnx
+import tf2onnx.convert
+import tf2onnx.optimizer
 from keras import layers
 
 from scripts.corpus.export import OPSET
@@ -29,7 +30,7 @@ def convnet_nhwc(model: Model, path: Path) -> None:
 
 
 def _convnet() -> keras.Model:
-    """A small classifier with the usual channels-last ops between its Convs: Pad, Add, pools, Concat."""
+    """A small classifier with the usual channels-last ops between its Convs: Add, pools, Concat."""
 
     def normalized(layer: keras.Layer, x: keras.KerasTensor) -> keras.KerasTensor:
         return layers.ReLU()(layers.BatchNormalization()(layer(x)))

@@ -93,7 +93,6 @@ def ranker(model: Model, path: Path) -> None:
         name: (torch.ones(shape, dtype=torch.float32 if name.endswith("dense") else torch.int64), BATCH)
         for name, shape in model.other_shapes.items()
     }
-    inputs["user_history"] = inputs["user_history"][0], {**BATCH, 1: "history"}
     _export(Ranker(), inputs, {"score": BATCH}, path)
 
 

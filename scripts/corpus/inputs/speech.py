@@ -9,7 +9,7 @@ import scipy.signal
 import transformers
 
 from scripts.corpus.inputs import Draw
-from scripts.corpus.inputs.text import sentences
+from scripts.corpus.inputs.text import SENTENCES, sentences
 from scripts.feeds import Feed
 from scripts.manifest import models
 
@@ -43,7 +43,8 @@ def _recording(draw: Draw, samples: int, rate: int = RATE) -> np.ndarray:
 def phonemes(draw: Draw) -> Feed:
     batch, length = draw.shape
     rows = []
-    for sentence in sentences(draw)[:batch]:
+    for _ in range(batch):
+        sentence = draw.next_of(draw.half(SENTENCES))
         *ids, end = _voice().phonemes_to_ids(_voice().phonemize(sentence)[0])
         rows.append([*ids[: length - 1], end])
     return {

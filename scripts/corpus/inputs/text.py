@@ -9,11 +9,12 @@ import tokenizers
 from scripts.corpus.inputs import Draw
 from scripts.feeds import Feed
 
+SENTENCES = Path(__file__).with_name("sentences.txt").read_text().splitlines()
+
 
 def sentences(draw: Draw) -> list[str]:
     """The draw's half of the sentences, shuffled."""
-    lines = Path(__file__).with_name("sentences.txt").read_text().splitlines()
-    return draw.random.permutation(draw.half(lines)).tolist()
+    return draw.random.permutation(draw.half(SENTENCES)).tolist()
 
 
 def _encode(draw: Draw, length: int) -> list[int]:
