@@ -1,0 +1,1 @@
+"""Benchmarks onnxopt beside its peers. docs/benchmark.md describes the method."""
