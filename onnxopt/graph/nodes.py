@@ -1,0 +1,156 @@
+"""Reading a node the same way at every opset, and walking its subgraphs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Final, cast
+
+import onnx
+import onnx_ir as ir
+from onnx_ir import Graph, Node, Value
+
+from onnxopt.graph.values import constant
+
+MICROSOFT = "com.microsoft"
+
+
+class Dynamic:
+    """Stands for an operand that is computed at run time."""
+
+
+DYNAMIC: Final = Dynamic()
+# Attributes that changed their name when they became inputs.
+_OLD_NAMES = {"constant_value": "value", "K": "k"}
+
+
+@dataclass(frozen=True)
+class Signature:
+    """An op's schema at one opset, in a form that is quick to ask."""
+
+    schema: onnx.defs.OpSchema
+    inputs: tuple[str, ...]
+    input_types: tuple[str, ...]
+    defaults: dict[str, Any]
+    attribute_types: dict[str, ir.AttributeType]
+
+    def attribute_name(self, operand: str) -> str | None:
+        return next((n for n in (operand, _OLD_NAMES.get(operand)) if n in self.attribute_types), None)
+
+
+@functools.cache
+def signature(domain: str, op_type: str, version: int | None) -> Signature | None:
+    if version is None or not onnx.defs.has(op_type, version, domain):
+        return None
+    schema = onnx.defs.get_schema(op_type, version, domain)
+    attributes = schema.attributes
+    return Signature(
+        schema,
+        tuple(formal.name for formal in schema.inputs),
+        tuple(formal.type_str for formal in schema.inputs),
+        {
+            name: ir.serde.deserialize_attribute(attribute.default_value).value
+            for name, attribute in attributes.items()
+            if attribute.default_value.type
+        },
+        {name: ir.AttributeType(attribute.type.value) for name, attribute in attributes.items()},
+    )
+
+
+def signature_of(node: Node) -> Signature | None:
+    return signature(node.domain, node.op_type, node.version)
+
+
+def kind(node: Node | None) -> str:
+    """The op type, with the domain before it unless that is the standard one."""
+    if node is None:
+        return ""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def opset_of(node: Node) -> int:
+    return node.version or 0
+
+
+def input_at(node: Node, index: int) -> Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def first_input(node: Node) -> Value:
+    value = node.inputs[0]
+    assert value is not None
+    return value
+
+
+def given_inputs(node: Node) -> list[Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def operand(node: Node, name: str, default: Any = None) -> Any:
+    """An attribute, or the input that took its place in a later opset, as plain Python numbers.
+
+    If it is absent, the result is the schema's default, or else `default`. An input that is not
+    constant gives DYNAMIC.
+    """
+    known = signature_of(node)
+    if known is not None and name in known.inputs:
+        value = input_at(node, known.inputs.index(name))
+        if value is None:
+            return default
+        array = constant(value)
+        return DYNAMIC if array is None else array.tolist()
+    if known is not None:
+        name = known.attribute_name(name) or name
+    if name in node.attributes:
+        found = node.attributes[name].value
+    else:
+        found = default if known is None else known.defaults.get(name, default)
+    return list(found) if isinstance(found, tuple) else found
+
+
+def subgraphs(node: Node) -> list[Graph]:
+    found: list[Graph] = []
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            found.append(attribute.value)
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            found.extend(attribute.value)
+    return found
+
+
+def owner(graph: Graph) -> Node | None:
+    """The node that holds a subgraph."""
+    return cast(Node | None, graph.meta.get("owner"))
+
+
+def nested(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, each followed by those in its subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from nested(graph)
+
+
+def reads(node: Node) -> list[Value]:
+    """The node's inputs, and the values that its subgraphs capture from outside."""
+    values = given_inputs(node)
+    for graph in subgraphs(node):
+        values += [value for inner in graph for value in reads(inner) if value.graph is not graph]
+    return values
+
+
+def upstream(values: Iterable[Value], within: Callable[[Node], bool]) -> list[Node]:
+    """The nodes that compute the values, producers first, as far back as `within` accepts them."""
+    ordered: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(value.producer(), False) for value in reversed(list(values))]
+    while stack:
+        node, expanded = stack.pop()
+        if node is not None and expanded:
+            ordered.append(node)
+        elif node is not None and node not in seen and within(node):
+            seen.add(node)
+            stack.append((node, True))
+            stack += [(value.producer(), False) for value in reversed(reads(node))]
+    return ordered

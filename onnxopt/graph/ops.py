@@ -1,0 +1,65 @@
+"""Facts about ops, for every rule to share."""
+
+from __future__ import annotations
+
+from onnx_ir import Node
+
+from onnxopt.graph.nodes import MICROSOFT, kind, nested, operand, signature_of
+
+
+def _ops(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+# Each output element depends on the same element of the first input; any other input is a setting.
+UNARY = _ops(
+    "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Clip Cos Cosh Elu Erf Exp Floor Gelu "
+    "HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink "
+    "Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu "
+    "com.microsoft.Gelu com.microsoft.QuickGelu"
+)
+# Elementwise over all inputs, which are broadcast against each other.
+BROADCASTING = _ops(
+    "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max "
+    "Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor"
+)
+ELEMENTWISE = UNARY | BROADCASTING
+COMMUTATIVE = _ops("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Max Min Mul Or Xor")
+# The same elements in the same order, under other dims.
+RESHAPES = _ops("Flatten Identity Reshape Squeeze Unsqueeze")
+REDUCTIONS = _ops(
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum "
+    "ReduceSumSquare"
+)
+SOFTMAXES = _ops("Hardmax LogSoftmax Softmax")
+POOLS = _ops("AveragePool LpPool MaxPool")
+GLOBAL_POOLS = _ops("GlobalAveragePool GlobalLpPool GlobalMaxPool")
+CONVOLUTIONS = _ops("Conv com.microsoft.FusedConv")
+QUANTIZERS = _ops(
+    "DequantizeLinear DynamicQuantizeLinear QuantizeLinear "
+    "com.microsoft.DequantizeLinear com.microsoft.QuantizeLinear"
+)
+RANDOM = _ops("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
+# The result is a position, which flips when two floats are nearly tied.
+SELECTIONS = _ops("ArgMax ArgMin TopK")
+# A rounding error in a float input can change the result by a whole step.
+DISCONTINUOUS = (
+    SELECTIONS
+    | _ops("Ceil Equal Floor Greater GreaterOrEqual Hardmax Less LessOrEqual Mod NonMaxSuppression NonZero")
+    | _ops("Round Sign ThresholdedRelu Unique DynamicQuantizeLinear QuantizeLinear")
+    | _ops("ai.onnx.ml.TreeEnsemble ai.onnx.ml.TreeEnsembleClassifier ai.onnx.ml.TreeEnsembleRegressor")
+)
+
+
+def is_random(node: Node) -> bool:
+    return kind(node) in RANDOM or (kind(node) == "Dropout" and bool(operand(node, "training_mode")))
+
+
+def is_foreign(node: Node) -> bool:
+    """Whether the node holds an op that we know nothing about, and which may have side effects."""
+    return any(signature_of(inner) is None and inner.domain != MICROSOFT for inner in nested([node]))
+
+
+def is_pure(node: Node) -> bool:
+    """Whether equal inputs are sure to give equal outputs."""
+    return all(signature_of(inner) is not None and not is_random(inner) for inner in nested([node]))

@@ -1,0 +1,146 @@
+"""What is known about a value: its contents, type, dims and readers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import Graph, Node, Value
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+# A size, or a symbol for one that is known only at run time. Equal symbols are proven to be equal sizes.
+Dim: TypeAlias = int | str
+Dims: TypeAlias = tuple[Dim, ...]
+
+FLOAT = ir.DataType.FLOAT
+# Constants up to this many elements are cheap to copy, hash and hand to shape inference.
+SMALL = 1024
+
+
+def is_constant(value: Value | None) -> bool:
+    """An initializer that is also an input is only a default, and so no constant."""
+    return value is not None and value.const_value is not None and not value.is_graph_input()
+
+
+def constant(value: Value | None) -> Array | None:
+    if value is None or value.const_value is None or value.is_graph_input():
+        return None
+    if "array" in value.meta:
+        return cast(Array, value.meta["array"])
+    array = value.const_value.numpy()
+    if array.size <= SMALL:
+        value.meta["array"] = array
+    return array
+
+
+def scalar(value: Value | None) -> Any:
+    """The number in a constant of one element, or None."""
+    array = constant(value) if value is not None and size(value) == 1 else None
+    return None if array is None else array.item()
+
+
+def stored_bytes(value: Value) -> int:
+    tensor = value.const_value
+    if isinstance(tensor, ir.StringTensor):
+        return sum(map(len, tensor.string_data()))
+    return 0 if tensor is None else tensor.nbytes
+
+
+def new_constant(array: Array) -> Value:
+    tensor: ir.TensorProtocol
+    if array.dtype.kind in "OSU":
+        encoded = [item.encode() if isinstance(item, str) else item for item in array.flat]
+        tensor = ir.StringTensor(encoded, shape=ir.Shape(array.shape))
+    else:
+        tensor = ir.Tensor(np.require(array, requirements="C"))
+    value = Value(type=ir.TensorType(tensor.dtype), const_value=tensor)
+    set_dims(value, array.shape)
+    return value
+
+
+def dims(value: Value | None) -> Dims | None:
+    """The proven dims, or None if even the rank is unknown. `Value.shape` is only what a file declares."""
+    return None if value is None else cast(Dims | None, value.meta.get("dims"))
+
+
+def set_dims(value: Value, proven: Sequence[Dim] | None) -> None:
+    value.meta["dims"] = None if proven is None else tuple(proven)
+
+
+def rank(value: Value | None) -> int | None:
+    shape = dims(value)
+    return None if shape is None else len(shape)
+
+
+def static_dim(value: Value | None, axis: int) -> int | None:
+    shape = dims(value)
+    dim = shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else None
+    return dim if isinstance(dim, int) else None
+
+
+def size(value: Value) -> int | None:
+    """The number of elements, where it is static."""
+    shape, count = dims(value), 1
+    for dim in shape or ():
+        if not isinstance(dim, int):
+            return None
+        count *= dim
+    return None if shape is None else count
+
+
+def is_tensor(value: Value) -> bool:
+    return isinstance(value.type, ir.TensorType)
+
+
+def is_float(value: Value) -> bool:
+    return is_tensor(value) and value.dtype in (FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16)
+
+
+def numpy_dtype(value: Value) -> np.dtype[Any]:
+    assert value.dtype is not None
+    return value.dtype.numpy()
+
+
+def broadcasts_into(shape: Sequence[Dim], target: Dims | None) -> bool:
+    """Whether broadcasting against `shape` provably leaves `target` as it is."""
+    if target is None:
+        return not shape
+    return len(shape) <= len(target) and all(
+        dim in (1, other) for dim, other in zip(reversed(shape), reversed(target), strict=False)
+    )
+
+
+def is_pinned(value: Value) -> bool:
+    """Whether the value must survive under its name: an output, or one that the user keeps."""
+    return value.is_graph_output() or "kept" in value.meta
+
+
+def all_readers(value: Value) -> Iterator[Node]:
+    """Every node that reads the value, once for each use, even if a rule has only proposed it."""
+    # `Value.uses()` copies the list, which is quadratic over a constant that a whole graph shares.
+    return (use.node for use in value._uses)
+
+
+def readers(value: Value) -> list[Node]:
+    return [node for node in dict.fromkeys(all_readers(value)) if node.graph is not None]
+
+
+def only_reader(value: Value) -> Node | None:
+    """The one node that needs the value, if nothing else does."""
+    nodes = readers(value)
+    return nodes[0] if len(nodes) == 1 and not is_pinned(value) and nodes[0].graph is value.graph else None
+
+
+def graph_of(item: Value | Node) -> Graph:
+    assert isinstance(item.graph, Graph)
+    return item.graph
+
+
+def name_of(item: Value | Node) -> str:
+    return item.name or ""
+
+
+def is_unused(value: Value) -> bool:
+    return not is_pinned(value) and all(node.graph is None for node in all_readers(value))

@@ -1,0 +1,150 @@
+"""Proving a result the same and no slower, and rolling back whatever stands in the way."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnxopt.errors import CheckFailed
+from onnxopt.graph.model import Model
+from onnxopt.graph.save import write
+from onnxopt.graph.source import Source
+from onnxopt.job import Job
+from onnxopt.pipeline import rewrite
+from onnxopt.report.data import Check, Rollback, Timing
+from onnxopt.rewrite import Declined, Patch
+from onnxopt.rewrite.driver import Driver
+from onnxopt.rewrite.journal import Journal, Rewrite
+from onnxopt.runtime.compare import Tolerance
+from onnxopt.runtime.probes import runnable
+from onnxopt.runtime.process import RunFailed
+from onnxopt.runtime.reference import Verdict
+from onnxopt.runtime.regions import RegionCheck
+from onnxopt.runtime.timing import Race, outcome, race
+
+# A rule that was wrong this often is not trusted anywhere in the model.
+_STRIKES = 2
+# A loss smaller than this is not worth a search, and is too small to find again reliably.
+_LEAST_LOSS = 0.04
+_LEAST_LOSS_MILLISECONDS = 0.02
+
+
+class Attempt:
+    """A rewritten model, and its file for the runtime to load."""
+
+    def __init__(self, job: Job, driver: Driver) -> None:
+        self.model: Model = driver.context.model
+        self.journal: Journal = driver.journal
+        self._scratch = job.scratch
+
+    @functools.cached_property
+    def file(self) -> Source:
+        folder = tempfile.mkdtemp(dir=self._scratch)
+        # A bisection makes many attempts, which must not fill the disk.
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Source(write(self.model, Path(folder, "model.onnx"))[-1])
+
+
+@dataclass
+class Proof:
+    job: Job
+    rollbacks: list[Rollback] = field(default_factory=list)
+    _denied: set[str] = field(default_factory=set)
+
+    def run(self, attempt: Attempt) -> tuple[Attempt, Check, Timing | None]:
+        while True:
+            attempt, check = self._make_right(attempt)
+            self.job.progress("Timing")
+            times = self._race(attempt)
+            if times is None:
+                return attempt, check, None
+            timing = Timing.of(times, self.job.reference.trials[0].shapes)
+            if not self.job.options.timing_decides or not self._is_slower(attempt, times):
+                return attempt, check, timing
+            self.job.progress("Finding what made it slower")
+            guilty = self._bisect(attempt, lambda prefix: self._is_slower(prefix, self._race(prefix)))
+            if guilty is None:
+                return attempt, check, timing
+            self._denied.add(guilty.rule)
+            self._roll_back(
+                guilty.id, guilty.rule, f"the model ran at {times.speedup(1).median:.2f}x its speed"
+            )
+            attempt = self._redo()
+
+    def _make_right(self, attempt: Attempt) -> tuple[Attempt, Check]:
+        reference = self.job.reference
+        if reference.failure is not None:
+            return self._by_region(f"the original does not run: {reference.failure}")
+        while (verdict := self._verdict(attempt)).failed:
+            self.job.progress("Finding the rewrite that broke it")
+            guilty = self._bisect(attempt, lambda prefix: self._verdict(prefix).failed)
+            if guilty is None:
+                raise CheckFailed(
+                    f"The model differs even when it is saved with no rewrite: {verdict.problem}."
+                )
+            self._roll_back(guilty.id, guilty.rule, str(verdict.problem))
+            attempt = self._redo()
+        if verdict.excuse is not None:
+            return self._by_region(verdict.excuse)
+        return attempt, Check.end_to_end(reference.trials, verdict)
+
+    def _verdict(self, attempt: Attempt) -> Verdict:
+        self.job.progress("Checking the outputs")
+        return self.job.reference.check(attempt.file, attempt.model, Tolerance())
+
+    def _by_region(self, why: str) -> tuple[Attempt, Check]:
+        self.job.progress("Checking each rewrite on its own")
+        trials, model = self.job.reference.trials, self.job.load()
+        # A batch of one hides broadcasting faults, so the second input is the better witness.
+        regions = RegionCheck(self.job.runtime, trials[min(1, len(trials) - 1)].feed if trials else {})
+
+        def inspect(patch_id: str, rule: str, patch: Patch) -> Declined | None:
+            if (problem := regions.problem(model, patch)) is None:
+                return None
+            self._roll_back(patch_id, rule, problem)
+            return Declined(f"it failed its check: {problem}")
+
+        attempt = Attempt(self.job, rewrite(self.job, model, denied=self._denied, inspector=inspect))
+        return attempt, Check.by_region(regions, why)
+
+    def _redo(self, limit: int | None = None) -> Attempt:
+        return Attempt(self.job, rewrite(self.job, self.job.load(), denied=self._denied, limit=limit))
+
+    def _bisect(self, attempt: Attempt, is_bad: Callable[[Attempt], bool]) -> Rewrite | None:
+        """The rewrite with which the model turns bad, or None if it is bad with none."""
+        rewrites = attempt.journal.rewrites
+        count = bisect.bisect_left(range(len(rewrites)), True, key=lambda limit: is_bad(self._redo(limit)))
+        return rewrites[count - 1] if count else None
+
+    def _roll_back(self, patch_id: str, rule: str, reason: str) -> None:
+        """Later rewrites build on earlier ones, so one is taken out by denying it in a new run."""
+        self._denied.add(patch_id)
+        if sum(rollback.rule == rule for rollback in self.rollbacks) + 1 >= _STRIKES:
+            self._denied.add(rule)
+        self.rollbacks.append(Rollback(patch_id, rule, reason, whole_rule=rule in self._denied))
+
+    def _race(self, attempt: Attempt) -> Race | None:
+        if not (trials := self.job.reference.trials):
+            return None
+        entrants = [(runnable(source), trials[0].feed) for source in (self.job.source, attempt.file)]
+        try:
+            return race(self.job.runtime, entrants, self.job.options.threads)
+        except RunFailed:
+            return None
+
+    def _is_slower(self, attempt: Attempt, times: Race | None) -> bool:
+        """A loss counts once it is seen again, in fresh sessions."""
+        return _shows_loss(times) and _shows_loss(self._race(attempt))
+
+
+def _shows_loss(times: Race | None) -> bool:
+    if times is None or outcome(speedup := times.speedup(1)) != "slower":
+        return False
+    loss = times.milliseconds(1).median - times.milliseconds(0).median
+    return speedup.median < 1 - _LEAST_LOSS and loss > _LEAST_LOSS_MILLISECONDS

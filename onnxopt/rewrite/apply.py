@@ -1,0 +1,94 @@
+"""The one place where a graph is changed."""
+
+from __future__ import annotations
+
+from onnx_ir import Node, Value
+
+from onnxopt.graph.inference import infer
+from onnxopt.graph.model import Model
+from onnxopt.graph.nodes import nested, upstream
+from onnxopt.graph.values import dims, graph_of, is_pinned, name_of, set_dims
+from onnxopt.rewrite.guards import Removal, needs_identity, new_constants
+from onnxopt.rewrite.patch import Patch
+
+_LONGEST_NAME = 200
+
+
+def apply(model: Model, patch: Patch, removed: Removal, anchor: Node | None) -> list[Node]:
+    """Put the patch in, just before `anchor`, and return the nodes that were added."""
+    graph, added = patch.graph, list(patch.nodes)
+    constants = new_constants(patch)
+    parts = upstream((node.outputs[0] for node in patch.consumed), set(patch.consumed).__contains__)
+    new_nodes, dead = set(nested(added)), set(removed.nodes)
+    for old, new in patch.replacements.items():
+        vanishes = old.producer() in dead or old in removed.constants
+        if new.producer() in new_nodes and dims(old) is not None:
+            # The two are equal, and the readers know the old symbols.
+            new.type = old.type
+            set_dims(new, dims(old))
+        for reader, index in old.uses():
+            if reader not in new_nodes:
+                reader.replace_input_with(index, new)
+        if needs_identity(old, new):
+            added.append(Node("", "Identity", [new], version=model.opset))
+            infer(added[-1])
+            new = added[-1].outputs[0]
+        if is_pinned(old) or (vanishes and new.name is None):
+            _pass_on_name(model, old, new)
+    _name_new(model, added, parts, dead)
+    for value in constants:
+        value.name = value.name or model.value_names.claim("constant")
+        graph.register_initializer(value)
+    for node in added:
+        model.ir.opset_imports.setdefault(node.domain, node.version or 1)
+    if anchor is None:
+        graph.extend(added)
+    else:
+        graph.insert_before(anchor, added)
+    for node in removed.nodes:
+        for inner in nested([node]):
+            inner.resize_inputs(0)
+        graph_of(node).remove(node)
+    for value in removed.constants:
+        graph_of(value).initializers.pop(name_of(value))
+    return added
+
+
+def _pass_on_name(model: Model, old: Value, new: Value) -> None:
+    name = name_of(old)
+    if is_pinned(old):
+        old.name = model.value_names.claim(name)
+        new.doc_string = old.doc_string
+        new.metadata_props.update(old.metadata_props)
+    new.name = name
+    if old.meta.pop("kept", False):
+        new.meta["kept"] = True
+    if old.is_graph_output():
+        new.type, new.shape = old.type, old.shape
+        old.shape = None
+        outputs = graph_of(old).outputs
+        for index in [index for index, value in enumerate(outputs) if value is old]:
+            outputs[index] = new
+
+
+def _name_new(model: Model, added: list[Node], parts: list[Node], dead: set[Node]) -> None:
+    """A node that stands for several is named after them all, in the order in which they ran."""
+    whole = "+".join(map(name_of, parts)) or "patch"
+    if len(whole) > _LONGEST_NAME:
+        whole = f"{whole[: _LONGEST_NAME // 2]}...{whole[-_LONGEST_NAME // 2 :]}"
+    heirs = [node for node in added if "like" in node.meta] or added[-1:]
+    free = {name_of(node) for node in dead}
+    for node in added:
+        like = node.meta.pop("like", None)
+        if node not in heirs:
+            wanted = f"{name_of(parts[-1]) if parts else whole}/{node.op_type}"
+        else:
+            wanted = whole if len(heirs) == 1 and parts else name_of(like or node) or whole
+        node.name = wanted if wanted in free else model.node_names.claim(wanted)
+        free.discard(wanted)
+        for value in node.outputs:
+            if value.name is None:
+                value.name = model.value_names.claim(f"{node.name}:out")
+        for index, source in enumerate(node.inputs):
+            if source is not None and source.name is None:
+                source.name = model.value_names.claim(f"{node.name}:{index}")

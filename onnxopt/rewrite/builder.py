@@ -1,0 +1,158 @@
+"""What a rule builds its patch with. Nothing here touches the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir import Graph, Node, Value
+
+from onnxopt.graph.cut import cut_out
+from onnxopt.graph.inference import infer
+from onnxopt.graph.model import Model
+from onnxopt.graph.nodes import MICROSOFT, Signature, signature, upstream
+from onnxopt.graph.values import Array, new_constant, numpy_dtype
+from onnxopt.options import Options
+from onnxopt.rewrite.patch import Patch
+
+# Runs a model that has no inputs. None means that the runtime could not.
+Evaluator: TypeAlias = Callable[[onnx.ModelProto], list[Any] | None]
+# An array becomes a constant as it is. Plain numbers get the type that the op asks for in that place.
+Input: TypeAlias = Value | Array | float | Sequence[float] | None
+
+
+class Unavailable(Exception):
+    """A rule asked for an op that the model's opset, or the target, does not have."""
+
+
+@dataclass(frozen=True)
+class Context:
+    model: Model
+    options: Options
+    evaluator: Evaluator
+    # Lasts for one sweep over one graph, for rules that remember what they have seen.
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+
+class Builder:
+    def __init__(self, context: Context, graph: Graph, root: Node | None, inner: Iterable[Node] = ()) -> None:
+        self.model, self.options, self.memo = context.model, context.options, context.memo
+        self.graph = graph
+        self._evaluator = context.evaluator
+        self._root = root
+        self._consumed = list(inner)
+        self._nodes: list[Node] = []
+
+    @property
+    def opset(self) -> int:
+        return self.model.opset
+
+    def has(self, kind: str) -> bool:
+        """Whether `op` can make this kind of node."""
+        domain, _, op_type = kind.rpartition(".")
+        if domain == MICROSOFT:
+            return self.options.for_onnxruntime
+        return signature(domain, op_type, self.model.ir.opset_imports.get(domain)) is not None
+
+    def op(self, kind: str, *inputs: Input, like: Node | None = None, **operands: Any) -> Value:
+        """The result of a new node, with its type and dims inferred.
+
+        Each keyword becomes an attribute or an input, whichever this opset wants; None leaves it out.
+        The other attributes, and the name, are those of `like`.
+        """
+        return self.node(kind, *inputs, like=like, outputs=1, **operands).outputs[0]
+
+    def node(
+        self, kind: str, *inputs: Input, like: Node | None = None, outputs: int | None = None, **operands: Any
+    ) -> Node:
+        """As `op`, for a node with several outputs."""
+        if not self.has(kind):
+            raise Unavailable(f"it needs {kind}, which the target does not have at opset {self.opset}")
+        domain, _, op_type = kind.rpartition(".")
+        version = self.model.ir.opset_imports.get(domain, 1)
+        known = signature(domain, op_type, version)
+        given = list(inputs)
+        attributes = dict(like.attributes) if like is not None else {}
+        for name, setting in operands.items():
+            if known is not None and name in known.inputs:
+                index = known.inputs.index(name)
+                given += [None] * (index + 1 - len(given))
+                given[index] = setting
+                continue
+            name = (known and known.attribute_name(name)) or name
+            attributes.pop(name, None)
+            if setting is not None:
+                attributes[name] = _attribute(kind, name, setting, known)
+        while given and given[-1] is None:
+            given.pop()
+        count = outputs or (len(like.outputs) if like is not None else 1)
+        values = [_value(given, index, known) for index in range(len(given))]
+        node = Node(domain, op_type, values, attributes, num_outputs=count, version=version)
+        if like is not None:
+            node.meta["like"] = like
+        self._nodes.append(node)
+        infer(node)
+        return node
+
+    def constant(self, array: Array) -> Value:
+        return new_constant(np.asarray(array))
+
+    def evaluate(self, *values: Value) -> list[Any] | None:
+        """Have the runtime compute values that depend on constants alone."""
+        cut = cut_out(self.model, upstream(values, lambda _: True), values)
+        return None if cut.inputs else self._evaluator(cut.proto)
+
+    def consume(self, *nodes: Node) -> None:
+        """Demand that these nodes vanish too, as the inner nodes of the pattern must."""
+        self._consumed += nodes
+
+    def replace(self, *results: Value | None, note: str = "") -> Patch:
+        """The patch in which `results` stand for the outputs of the matched node."""
+        assert self._root is not None
+        self.consume(self._root)
+        pairs = zip(self._root.outputs, results, strict=False)
+        return self.replace_values({old: new for old, new in pairs if new is not None}, note=note)
+
+    def replace_values(
+        self, replacements: Mapping[Value, Value], *, unread: Sequence[Value] = (), note: str = ""
+    ) -> Patch:
+        """The patch in which each value stands for an equal one, anywhere in this graph."""
+        nodes = upstream(replacements.values(), lambda node: node.graph is None)
+        return Patch(self.graph, nodes, dict(replacements), list(self._consumed), list(unread), note)
+
+    def release(self) -> None:
+        """Unhook the nodes that did not make it into the graph from the values that they read."""
+        for node in self._nodes:
+            if node.graph is None:
+                node.resize_inputs(0)
+
+
+def _attribute(kind: str, name: str, setting: Any, known: Signature | None) -> ir.Attr:
+    if known is not None and name not in known.attribute_types:
+        raise Unavailable(f"{kind} has no {name} at this opset")
+    wanted = known.attribute_types[name] if known is not None else None
+    if wanted == ir.AttributeType.TENSOR:
+        setting = ir.tensor(setting)
+    elif isinstance(setting, np.ndarray | np.generic | list | tuple | range):
+        setting = np.asarray(setting).tolist()
+    return ir.convenience.convert_attribute(name, setting, wanted)
+
+
+def _value(given: Sequence[Input], index: int, known: Signature | None) -> Value | None:
+    item = given[index]
+    if item is None or isinstance(item, Value):
+        return item
+    if isinstance(item, np.ndarray | np.generic):
+        return new_constant(np.asarray(item))
+    assert known is not None, "an op without a schema takes arrays, not plain numbers"
+    variables = [known.input_types[min(i, len(known.input_types) - 1)] for i in range(len(given))]
+    for peer, variable in zip(given, variables, strict=True):
+        if variable == variables[index] and isinstance(peer, Value):
+            return new_constant(np.array(item, numpy_dtype(peer)))
+    array = np.array(item)
+    is_real = variables[index] == "tensor(float)" or (array.size and array.dtype.kind == "f")
+    return new_constant(array.astype(np.float32 if is_real else np.int64))

@@ -1,0 +1,98 @@
+"""What a patch would remove, and the guards that every rule needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import given_inputs, kind, nested, reads
+from onnxopt.graph.ops import is_foreign
+from onnxopt.graph.values import all_readers, is_constant, is_pinned, stored_bytes
+from onnxopt.rewrite.patch import Declined, Patch
+
+# Room for the bias or the per-channel vectors that a rewrite may add, but not for a copy of shared weights.
+_GROWTH_ALLOWANCE = 64 * 1024
+
+
+@dataclass(frozen=True)
+class Removal:
+    """Nodes come before their producers."""
+
+    nodes: list[Node]
+    constants: list[Value]
+
+
+def removal(patch: Patch) -> Removal:
+    """Everything that nothing would read once the patch is in."""
+    new_nodes = set(nested(patch.nodes))
+    results = set(patch.replacements.values())
+    dead: dict[Node, None] = {}
+    gone: set[Node] = set()
+    constants: dict[Value, None] = {}
+
+    def is_needed(value: Value) -> bool:
+        if value in patch.replacements:
+            return any(reader in new_nodes for reader in all_readers(value))
+        return (
+            value in results
+            or is_pinned(value)
+            or any(r in new_nodes or (r.graph is not None and r not in gone) for r in all_readers(value))
+        )
+
+    pending = [*patch.unread, *patch.replacements, *(node.outputs[0] for node in patch.consumed)]
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node is None:
+            if is_constant(value) and not is_needed(value):
+                constants[value] = None
+        elif node not in dead and not any(map(is_needed, node.outputs)):
+            if is_foreign(node) and node not in patch.consumed:
+                continue
+            dead[node] = None
+            gone.update(nested([node]))
+            pending += reads(node)
+    return Removal(list(dead), list(constants))
+
+
+def new_constants(patch: Patch) -> list[Value]:
+    values = [*(v for node in patch.nodes for v in given_inputs(node)), *patch.replacements.values()]
+    return [value for value in dict.fromkeys(values) if is_constant(value) and value.graph is None]
+
+
+def needs_identity(old: Value, new: Value) -> bool:
+    """Whether `new` cannot take over the name of a value that must keep it."""
+    node = new.producer()
+    return is_pinned(old) and (node is None or is_pinned(new) or node.graph not in (None, old.graph))
+
+
+def is_futile(patch: Patch, removed: Removal) -> bool:
+    """Whether the patch would only trade the Identity that names an output for another."""
+    return [kind(node) for node in removed.nodes] == ["Identity"] and any(
+        needs_identity(old, new) for old, new in patch.replacements.items()
+    )
+
+
+def objection(patch: Patch, removed: Removal, *, may_grow: bool = False) -> Declined | None:
+    dead = set(removed.nodes)
+    survivors = [node for node in patch.consumed if node not in dead]
+    if survivors:
+        return Declined(_why_needed(survivors, dead, patch))
+    if any(node.graph is not patch.graph for node in patch.consumed):
+        return Declined("it would move work into a subgraph")
+    growth = sum(map(stored_bytes, new_constants(patch))) - sum(map(stored_bytes, removed.constants))
+    if growth > _GROWTH_ALLOWANCE and not may_grow:
+        return Declined(f"the file would grow by {growth:,} bytes, as the weights have other readers")
+    return None
+
+
+def _why_needed(survivors: list[Node], dead: set[Node], patch: Patch) -> str:
+    involved = dead.union(survivors)
+    for value in (v for node in survivors for v in node.outputs if v not in patch.replacements):
+        if is_pinned(value):
+            return f"{value.name} is {'an output' if value.is_graph_output() else 'kept'}"
+        for reader in all_readers(value):
+            if reader.graph is not None and reader not in involved:
+                return f"{value.name} is also read by {reader.name}"
+    return f"{survivors[0].name} is still needed"

@@ -1,0 +1,75 @@
+"""The record of a run: each patch, under an id that is the same on every run, and each refusal."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from onnx_ir import Node
+
+from onnxopt.graph.model import Model
+from onnxopt.graph.nodes import given_inputs, kind
+from onnxopt.graph.values import is_constant, name_of
+
+
+@dataclass(frozen=True)
+class NodeRecord:
+    name: str
+    op: str
+    # Constants are left out: they would hide the shape of the rewrite.
+    inputs: list[str]
+    outputs: list[str]
+
+
+def records(nodes: Iterable[Node]) -> list[NodeRecord]:
+    return [
+        NodeRecord(
+            name_of(node),
+            kind(node),
+            [name_of(value) for value in given_inputs(node) if not is_constant(value)],
+            [name_of(value) for value in node.outputs],
+        )
+        for node in nodes
+    ]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    id: str
+    rule: str
+    removed: list[NodeRecord]
+    added: list[NodeRecord]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    rule: str
+    node: str
+    reason: str
+
+
+@dataclass
+class Journal:
+    rewrites: list[Rewrite] = field(default_factory=list)
+    # By id: a refusal is withdrawn when its rule succeeds there later.
+    refusals: dict[str, Refusal] = field(default_factory=dict)
+    # Rules that raised an exception. Each is a bug of ours, but costs the user no more than one rewrite.
+    faults: dict[str, Refusal] = field(default_factory=dict)
+    _applied: Counter[str] = field(default_factory=Counter)
+
+    def next_id(self, rule: str, place: str) -> str:
+        stem = f"{rule}@{place}"
+        return f"{stem}#{self._applied[stem] + 1}" if stem in self._applied else stem
+
+    def standing_refusals(self, model: Model) -> list[Refusal]:
+        """Those at nodes that are still there, by themselves or as a part of a fused node."""
+        names = {name_of(node) for node in model.nodes()}
+        names |= {"graph", *(part for name in names for part in name.split("+"))}
+        return [refusal for refusal in self.refusals.values() if refusal.node in names]
+
+    def record(self, rewrite: Rewrite, place: str) -> None:
+        self.rewrites.append(rewrite)
+        self.refusals.pop(rewrite.id, None)
+        self._applied[f"{rewrite.rule}@{place}"] += 1

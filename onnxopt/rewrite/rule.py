@@ -1,0 +1,48 @@
+"""The `rule` decorator."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from onnxopt.rewrite.patch import Outcome
+from onnxopt.rewrite.pattern import Op
+
+
+class Stage(enum.Enum):
+    """When a rule runs. pipeline.py has the order."""
+
+    SIMPLIFY = enum.auto()
+    # Forms that suit ONNX Runtime's CPU provider on any machine.
+    RUNTIME = enum.auto()
+    # ONNX Runtime's fused ops, which no other rule can see into.
+    FUSE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    family: str
+    doc: str
+    stage: Stage
+    patterns: tuple[Op, ...]
+    function: Callable[..., Outcome]
+
+    @property
+    def summary(self) -> str:
+        return self.doc.partition("\n")[0]
+
+
+def rule(*patterns: Op, stage: Stage = Stage.SIMPLIFY) -> Callable[[Callable[..., Outcome]], Rule]:
+    """Make a rule of a function, which is called with a Builder and the captures of any of the patterns.
+
+    The function's name is the rule's, its folder names the family, and its docstring is the manual.
+    """
+
+    def decorate(function: Callable[..., Outcome]) -> Rule:
+        family = function.__module__.removeprefix("onnxopt.rules.").partition(".")[0]
+        return Rule(function.__name__, family, inspect.getdoc(function) or "", stage, patterns, function)
+
+    return decorate

@@ -1,0 +1,1 @@
+"""Activations: merged, recognized, and fused into the layer before them."""

@@ -1,0 +1,28 @@
+"""Where ONNX Runtime uses its blocked layout, as far as that is the same on every x86 machine."""
+
+from __future__ import annotations
+
+from onnx_ir import Value
+
+from onnxopt.graph.nodes import given_inputs, kind
+from onnxopt.graph.ops import CONVOLUTIONS, ELEMENTWISE, GLOBAL_POOLS, POOLS
+from onnxopt.graph.values import FLOAT, rank, static_dim
+
+# Channels to a block with AVX-512. AVX2 has 8, so whole blocks of 16 are whole there too.
+BLOCK = 16
+_PASSING = ELEMENTWISE | POOLS | GLOBAL_POOLS | {"BatchNormalization", "Concat", "Resize", "Upsample"}
+
+
+def channels(value: Value) -> int | None:
+    """The channel count of a float32 tensor of rank 4."""
+    return static_dim(value, 1) if value.dtype == FLOAT and rank(value) == 4 else None
+
+
+def comes_from_conv(value: Value, depth: int = 8) -> bool:
+    """Whether the value can arrive in the blocked layout, once the ops on its way are repaired."""
+    node = value.producer()
+    if node is None or depth == 0 or channels(value) is None:
+        return False
+    if kind(node) in CONVOLUTIONS:
+        return True
+    return kind(node) in _PASSING and any(comes_from_conv(v, depth - 1) for v in given_inputs(node)[:2])

@@ -1,0 +1,102 @@
+from __future__ import annotations
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import DYNAMIC, kind, operand
+from onnxopt.graph.values import Array, broadcasts_into, dims, only_reader, scalar, static_dim
+from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
+from onnxopt.rules.affine import AFFINE, ARITHMETIC, as_affine, chain_to, narrowed
+from onnxopt.rules.blocked.facts import channels, comes_from_conv
+
+
+@rule(op(AFFINE, name="last"), stage=Stage.RUNTIME)
+def scale_and_shift_by_channel(g: Builder, last: Node) -> Outcome:
+    """s·x + c = BatchNormalization(x), for constants that no Conv could take in.
+
+    The runtime runs that as a 1x1 depthwise Conv in its blocked layout, at any number of channels.
+    """
+    chain = chain_to(last.outputs[0])
+    count = channels(chain.x)
+    if count is None or all(kind(node) not in ARITHMETIC for node in chain.nodes):
+        return None
+    vectors = chain.along(-3, count)
+    if vectors is None or as_affine(only_reader(last.outputs[0])) or not comes_from_conv(chain.x):
+        return None
+    scale, shift = (narrowed(vector, chain.x) for vector in vectors)
+    if scale is None or shift is None:
+        return None
+    g.consume(*chain.nodes)
+    mean, variance = np.zeros(count, np.float32), np.ones(count, np.float32)
+    return g.replace(g.op("BatchNormalization", chain.x, scale, shift, mean, variance, epsilon=0.0))
+
+
+@rule(op({"ReduceMean", "ReduceMax"}, "x", name="node"), stage=Stage.RUNTIME)
+def spatial_reduction_as_pool(g: Builder, node: Node, x: Value) -> Outcome:
+    """ReduceMean(x, axes=[H, W]) = GlobalAveragePool(x), and ReduceMax likewise."""
+    axes = operand(node, "axes", [])
+    if axes is DYNAMIC or sorted(axis % 4 for axis in axes) != [2, 3] or not comes_from_conv(x):
+        return None
+    pooled = g.op("GlobalAveragePool" if kind(node) == "ReduceMean" else "GlobalMaxPool", x)
+    return g.replace(pooled if operand(node, "keepdims") else g.op("Flatten", pooled))
+
+
+@rule(op("Concat", "x", name="node"), stage=Stage.RUNTIME)
+def concat_on_axis_one(g: Builder, node: Node, x: Value) -> Outcome:
+    """Concat(axis=-3) = Concat(axis=1), the only spelling that the runtime recognizes."""
+    if operand(node, "axis") != -3 or not comes_from_conv(x):
+        return None
+    return g.replace(g.op("Concat", *node.inputs, like=node, axis=1))
+
+
+@rule(op("Resize", "x", name="node"), stage=Stage.RUNTIME)
+def nearest_resize_by_repeating(g: Builder, node: Node, x: Value) -> Outcome:
+    """A nearest Resize by whole factors repeats each pixel, and is written with asymmetric and floor."""
+    factors = repeat_factors(node, x)
+    if factors is None or g.opset < 11 or not comes_from_conv(x):
+        return None
+    if _sampling(node) == ("asymmetric", "floor") and operand(node, "scales") == factors.tolist():
+        return None
+    roi = np.zeros(0, np.float32) if g.opset < 13 else None
+    return g.replace(
+        g.op("Resize", x, roi, factors, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    )
+
+
+def _sampling(resize: Node) -> tuple[str, str]:
+    return operand(resize, "coordinate_transformation_mode", "asymmetric"), operand(
+        resize, "nearest_mode", "floor"
+    )
+
+
+def repeat_factors(resize: Node, x: Value) -> Array | None:
+    """How often a Resize repeats each element along each axis, if it does just that to H and W."""
+    transform, rounding = _sampling(resize)
+    centred = transform in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+    repeats = (
+        rounding.startswith("round")
+        if centred
+        else transform.endswith(("asymmetric", "_for_nn")) and rounding == "floor"
+    )
+    if operand(resize, "mode") != "nearest" or not repeats or operand(resize, "axes") or channels(x) is None:
+        return None
+    scales, sizes = operand(resize, "scales"), operand(resize, "sizes")
+    if sizes and sizes is not DYNAMIC and operand(resize, "keep_aspect_ratio_policy", "stretch") == "stretch":
+        scales = [size / (static_dim(x, axis) or np.nan) for axis, size in enumerate(sizes)]
+    if (
+        not scales
+        or scales is DYNAMIC
+        or scales[:2] != [1, 1]
+        or not all(s >= 1 and s % 1 == 0 for s in scales)
+    ):
+        return None
+    return np.array(scales, np.float32)
+
+
+@rule(op("PRelu", "x", const("slope")), stage=Stage.RUNTIME)
+def prelu_with_one_slope(g: Builder, x: Value, slope: Value) -> Outcome:
+    """PRelu(x, a) = LeakyRelu(x, alpha=a), which a Conv can take in."""
+    alpha = scalar(slope)
+    if alpha is None or not broadcasts_into(dims(slope) or (), dims(x)) or not comes_from_conv(x):
+        return None
+    return g.replace(g.op("LeakyRelu", x, alpha=alpha))

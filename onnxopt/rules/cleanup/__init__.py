@@ -1,0 +1,1 @@
+"""Work that has no effect, is done twice, or can be done ahead of time."""

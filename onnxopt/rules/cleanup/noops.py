@@ -1,0 +1,92 @@
+from __future__ import annotations
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import DYNAMIC, given_inputs, kind, operand
+from onnxopt.graph.ops import RESHAPES, is_random
+from onnxopt.graph.values import broadcasts_into, constant, dims, is_unused, static_dim
+from onnxopt.graph.window import window
+from onnxopt.rewrite import Builder, Outcome, const, op, rule
+
+_NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Xor": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}
+# Exporters write "to the end" as the largest int32 or int64.
+TO_THE_END = 2**31 - 1
+
+
+@rule(op({"Identity", "Concat", "Sum", "Mean", "Min", "Max"}, "x", name="node"))
+def identity(g: Builder, node: Node, x: Value) -> Outcome:
+    """Identity(x) = x, as is the Concat, Sum, Mean, Min or Max of x alone."""
+    return g.replace(x) if len(given_inputs(node)) == 1 else None
+
+
+@rule(op("Dropout", "x", name="node"))
+def inference_dropout(g: Builder, node: Node, x: Value) -> Outcome:
+    """Dropout(x) = x, outside training and where nothing reads the mask."""
+    return None if is_random(node) or not all(map(is_unused, node.outputs[1:])) else g.replace(x)
+
+
+@rule(op({"Cast", "CastLike"}, "x", name="node"))
+def cast_to_same_type(g: Builder, node: Node, x: Value) -> Outcome:
+    """Cast(x) = x, when x has that type already."""
+    return g.replace(x) if x.dtype is not None and x.dtype == node.outputs[0].dtype else None
+
+
+@rule(op(_NEUTRAL, "x", const("c"), name="node"))
+def neutral_element(g: Builder, node: Node, x: Value, c: Value) -> Outcome:
+    """x + 0 = x − 0 = x · 1 = x / 1 = x¹ = x, where the constant does not enlarge x."""
+    array = constant(c)
+    assert array is not None
+    if not broadcasts_into(array.shape, dims(x)) or not np.all(array == _NEUTRAL[kind(node)]):
+        return None
+    return g.replace(x)
+
+
+@rule(op(RESHAPES - {"Identity"} | {"Expand", "Tile", "Split"}, "x", name="node"))
+def same_dims(g: Builder, node: Node, x: Value) -> Outcome:
+    """A Reshape, Expand, Tile or Split that provably keeps the dims of x is x."""
+    unchanged = len(node.outputs) == 1 and dims(x) is not None and dims(x) == dims(node.outputs[0])
+    return g.replace(x) if unchanged else None
+
+
+@rule(op("Transpose", "x", name="node"))
+def identity_transpose(g: Builder, node: Node, x: Value) -> Outcome:
+    """Transpose(x, perm=[0, 1, ...]) = x"""
+    perm = operand(node, "perm")
+    return g.replace(x) if perm and perm == sorted(perm) else None
+
+
+@rule(op("Pad", "x", name="node"))
+def empty_pad(g: Builder, node: Node, x: Value) -> Outcome:
+    """Pad(x, pads=0) = x"""
+    pads = operand(node, "pads")
+    return g.replace(x) if pads is not DYNAMIC and not any(pads) else None
+
+
+@rule(op("Slice", "x", name="node"))
+def whole_slice(g: Builder, node: Node, x: Value) -> Outcome:
+    """x[0:end:1] = x"""
+    starts, ends, axes, steps = (operand(node, name) for name in ("starts", "ends", "axes", "steps"))
+    if DYNAMIC in (starts, ends, axes, steps) or any(starts) or any(step != 1 for step in steps or ()):
+        return None
+    lengths = (static_dim(x, axis) for axis in axes or range(len(starts)))
+    whole = all(end >= (TO_THE_END if n is None else n) for end, n in zip(ends, lengths, strict=True))
+    return g.replace(x) if whole else None
+
+
+@rule(op({"MaxPool", "AveragePool"}, "x", name="node"))
+def unit_pool(g: Builder, node: Node, x: Value) -> Outcome:
+    """A pool over one element, with stride 1 and no padding, is x."""
+    geometry = window(node)
+    if geometry is None or len(node.outputs) > 1 or any(geometry.pads):
+        return None
+    return g.replace(x) if {*geometry.kernel, *geometry.strides} == {1} else None
+
+
+@rule(op("Concat", name="node"))
+def empty_concat_input(g: Builder, node: Node) -> Outcome:
+    """Concat(a, [], b) = Concat(a, b)"""
+    filled = [value for value in given_inputs(node) if static_dim(value, operand(node, "axis")) != 0]
+    if len(filled) == len(node.inputs):
+        return None
+    return g.replace(g.op("Concat", *(filled or given_inputs(node)[:1]), like=node))

@@ -1,0 +1,1 @@
+"""Constant arithmetic and padding, folded into the layer beside them."""

@@ -1,0 +1,85 @@
+from __future__ import annotations
+
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import DYNAMIC, kind, operand
+from onnxopt.graph.ops import POOLS
+from onnxopt.graph.values import is_float, is_pinned, readers
+from onnxopt.graph.window import Window, window
+from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
+from onnxopt.rules.clamp import bounds
+
+_PAD = op("Pad", "x", name="pad", shared=True)
+
+
+@rule(op("Conv", _PAD, name="conv"))
+def fold_pad_into_conv(g: Builder, conv: Node, pad: Node, x: Value) -> Outcome:
+    """Conv(Pad(x, p), pads=q) = Conv(x, pads=p + q), for a zero fill of the spatial axes."""
+    if fill_value(pad) != 0:
+        return Declined("the Pad does not fill with zeros")
+    padded = absorb_pad(g, pad, conv)
+    if isinstance(padded, Declined):
+        return padded
+    return g.replace(g.op("Conv", x, *conv.inputs[1:], like=conv, pads=padded.pads, auto_pad=None))
+
+
+@rule(op(POOLS, _PAD, name="pool"))
+def fold_pad_into_pool(g: Builder, pool: Node, pad: Node, x: Value) -> Outcome:
+    """Pool(Pad(x, p), pads=q) = Pool(x, pads=p + q), where the fill is what the pool would assume.
+
+    For AveragePool and LpPool that is zeros, counted in the average. For MaxPool it is anything that cannot
+    win: the edge repeated, −∞, or zeros after a Relu.
+    """
+    padded, fill, settings = absorb_pad(g, pad, pool), fill_value(pad), {}
+    if isinstance(padded, Declined):
+        return padded
+    if operand(pool, "ceil_mode") or max(padded.dilations) > 1 or len(pool.outputs) > 1:
+        return Declined("the pool has ceil_mode, dilation or indices, which depend on where the padding is")
+    if any(amount >= k for amount, k in zip(padded.pads, padded.kernel * 2, strict=True)):
+        return Declined("a window would lie wholly in the padding")
+    if kind(pool) == "MaxPool":
+        if operand(pad, "mode") != "edge" and not (fill is not None and is_float(x) and fill <= bounds(x)[0]):
+            return Declined("the fill could be the largest value in a window")
+    elif fill != 0:
+        return Declined("the Pad does not fill with zeros")
+    if kind(pool) == "AveragePool":
+        own = window(pool)
+        if own is not None and any(own.pads) and not operand(pool, "count_include_pad"):
+            return Declined("the pool does not count its own padding")
+        settings = {"count_include_pad": 1}
+    return g.replace(g.op(kind(pool), x, like=pool, pads=padded.pads, auto_pad=None, **settings))
+
+
+def fill_value(pad: Node) -> float | None:
+    fill = operand(pad, "constant_value", 0)
+    if operand(pad, "mode") != "constant" or fill is DYNAMIC:
+        return None
+    return float((fill or [0])[0] if isinstance(fill, list) else fill)
+
+
+def absorb_pad(g: Builder, pad: Node, reader: Node) -> Window | Declined:
+    """The reader's window with the Pad's amounts added to its own."""
+    own, amounts, axes = window(reader), operand(pad, "pads"), operand(pad, "axes")
+    if own is None or DYNAMIC in (amounts, axes):
+        return Declined("the amount of padding is known only at run time")
+    count = len(own.kernel) + 2
+    before, after = [0] * count, [0] * count
+    for index, axis in enumerate(range(count) if axes is None else axes):
+        before[axis], after[axis] = amounts[index], amounts[index + len(amounts) // 2]
+    if min(*before, *after) < 0 or any(before[:2] + after[:2]):
+        return Declined("the Pad crops, or pads the batch or the channels")
+    # A Pad that feeds several layers vanishes with the last of them.
+    result = pad.outputs[0]
+    if (
+        is_pinned(result)
+        or len(readers(result)) == 1
+        or any(kind(r) != kind(reader) for r in readers(result))
+    ):
+        g.consume(pad)
+    return Window(
+        own.kernel,
+        own.strides,
+        own.dilations,
+        tuple(a + b for a, b in zip(own.before, before[2:], strict=True)),
+        tuple(a + b for a, b in zip(own.after, after[2:], strict=True)),
+    )

@@ -1,0 +1,115 @@
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import kind, upstream
+from onnxopt.graph.ops import DISCONTINUOUS, ELEMENTWISE
+from onnxopt.graph.values import rank, readers
+from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
+from onnxopt.rules.affine import ARITHMETIC, Affine, as_affine, chain_to
+from onnxopt.rules.layer import LAYERS, Layer, as_layer
+
+# W·(x + c) = W·x + W·c cancels about c times more than the left side does. Pixel means are within this.
+_LARGEST_INPUT_SHIFT = 256
+_OUT_OF_RANGE = Declined("the folded constants would not fit their type")
+_NOT_PER_CHANNEL = Declined("the constant varies along another axis than the channels")
+
+
+@rule(op("BatchNormalization", op(LAYERS, name="producer"), name="norm"))
+def fold_batchnorm(g: Builder, producer: Node, norm: Node) -> Outcome:
+    """BatchNormalization(W·x + b) = (s·W)·x + s·(b − mean) + β, where s = γ / √(var + ε)
+
+    The layer is a Conv (grouped too), ConvTranspose, Gemm or MatMul. The arithmetic is done in float64.
+    """
+    layer, affine = as_layer(producer), as_affine(norm)
+    if affine is None:
+        return Declined("it is in training mode, or its statistics are not constant")
+    if layer is None:
+        return Declined("the weights are not constant")
+    return _fold_into_outputs(g, layer, affine)
+
+
+@rule(op(ARITHMETIC | {"BatchNormalization"}, name="last"))
+def fold_into_layer_before(g: Builder, last: Node) -> Outcome:
+    """s·(W·x + b) + c = (s·W)·x + (s·b + c), for a Mul, Div, Add or Sub by a scalar or by channel."""
+    chain = chain_to(last.outputs[0])
+    layer, steps = as_layer(chain.x.producer()), [kind(node) for node in chain.nodes]
+    if layer is None or steps in ([], ["BatchNormalization"]):
+        return None
+    if kind(layer.node) == "MatMul" and not chain.scales:
+        return None  # That is its bias.
+    g.consume(layer.node, *chain.nodes)
+    return _fold_into_outputs(g, layer, chain)
+
+
+def _fold_into_outputs(g: Builder, layer: Layer, affine: Affine) -> Outcome:
+    vectors = affine.along(layer.out_axis, layer.out_channels)
+    if vectors is None:
+        return _NOT_PER_CHANNEL
+    scale, shift = vectors
+    weights = layer.weights() * scale.reshape(layer.groups, -1, 1, 1) if affine.scales else None
+    result = layer.rebuild(g, layer.x, weights, layer.bias() * scale + shift)
+    return _OUT_OF_RANGE if result is None else g.replace(result)
+
+
+@rule(op(LAYERS, "x", name="consumer"))
+def fold_into_layer_after(g: Builder, consumer: Node, x: Value) -> Outcome:
+    """W·(s·x + c) + b = (W·s)·x + (W·c + b), for constant arithmetic or a BatchNormalization.
+
+    Before a layer that pads, c would reach the padding too, so only s goes in and c/s stays behind.
+    """
+    layer, chain = as_layer(consumer), chain_to(x)
+    if layer is None or not chain.nodes or len(readers(x)) > 1:
+        return None
+    if _ends_a_norm_or_gelu(chain):
+        return Declined("the constant is part of a norm or a Gelu, which runtimes fuse whole")
+    vectors = chain.along(layer.in_axis, layer.in_channels)
+    if vectors is None:
+        return _NOT_PER_CHANNEL
+    scale, shift = (vector.reshape(layer.groups, 1, -1, 1) for vector in vectors)
+    source: Value | None = chain.x
+    if chain.shifts and not layer.sees_only_its_input:
+        with np.errstate(all="ignore"):
+            rest = replace(chain, scale=np.ones(()), shift=np.asarray(chain.shift / chain.scale))
+        if len(chain.nodes) == 1 or not np.abs(rest.shift).max() <= _LARGEST_INPUT_SHIFT:
+            return Declined("the shift would reach the layer's padding too")
+        source, shift = rest.build(g), np.zeros(())
+    if np.abs(shift).max() > _LARGEST_INPUT_SHIFT:
+        return Declined("so large a shift would cost precision")
+    weights = layer.weights()
+    bias = layer.bias() + (weights * shift).sum(axis=(2, 3)).ravel() if shift.any() else layer.bias()
+    result = source and layer.rebuild(g, source, weights * scale if chain.scales else None, bias)
+    g.consume(*chain.nodes)
+    return _OUT_OF_RANGE if result is None else g.replace(result)
+
+
+def _ends_a_norm_or_gelu(chain: Affine) -> bool:
+    seen: list[str] = []
+
+    def is_near(node: Node) -> bool:
+        seen.append(kind(node))
+        return len(seen) < 12 and kind(node) in ELEMENTWISE
+
+    if kind(chain.x.producer()) in ("Mul", "Div"):
+        upstream([chain.x], is_near)
+    return not {"Erf", "Sqrt", "Tanh"}.isdisjoint(seen)
+
+
+@rule(op(ARITHMETIC, name="last"))
+def merge_scales_and_shifts(g: Builder, last: Node) -> Outcome:
+    """A run of Mul, Div, Add and Sub by constants is one Mul and one Add at most.
+
+    Vectors and values that are rounded next stay as they are: sizes are computed that way, to the last bit.
+    """
+    result = last.outputs[0]
+    chain = chain_to(result)
+    if len(chain.nodes) <= max(1, chain.scales + chain.shifts) or (rank(result) or 0) < 2:
+        return None
+    if any(kind(reader) in DISCONTINUOUS | {"Cast"} for reader in readers(result)):
+        return Declined("the result is rounded or compared next")
+    merged = chain.build(g)
+    g.consume(*chain.nodes)
+    return _OUT_OF_RANGE if merged is None else g.replace(merged)

@@ -1,0 +1,75 @@
+"""How far apart two results are."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxopt.graph.values import Array
+
+# The largest error allowed, as a share of the output's scale, by the size of a float in bytes.
+_ALLOWED = {2: 1e-2, 4: 1e-4, 8: 1e-9}
+# From here up, numbers are masks or markers. They must not set the scale for the rest.
+_SENTINEL = 1e9
+
+
+@dataclass(frozen=True)
+class Difference:
+    # The largest error, as a share of the output's scale.
+    error: float = 0.0
+    # Why the two do not count as equal.
+    problem: str | None = None
+
+
+def worst(differences: list[Difference]) -> Difference:
+    return max(differences, key=lambda d: (d.problem is not None, d.error), default=Difference())
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Rounding error only. Shapes, integers, strings and the places of NaN and infinity match exactly."""
+
+    def compare(self, want: Any, got: Any, *, least_scale: float = 0.0) -> Difference:
+        """Tensors, or sequences, maps and optionals of them."""
+        if isinstance(want, dict) and isinstance(got, dict) and want.keys() == got.keys():
+            want, got = (np.array([side[key] for key in want]) for side in (want, got))
+            want, got = (side.astype(np.float32) if side.dtype.kind == "f" else side for side in (want, got))
+        if isinstance(want, list) and isinstance(got, list) and len(want) == len(got):
+            return worst(
+                [self.compare(a, b, least_scale=least_scale) for a, b in zip(want, got, strict=True)]
+            )
+        if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)):
+            return (
+                Difference()
+                if want is None and got is None
+                else Difference(math.inf, "has another structure")
+            )
+        if (want.dtype, want.shape) != (got.dtype, got.shape):
+            return Difference(
+                math.inf, f"was {want.dtype}{list(want.shape)} and is {got.dtype}{list(got.shape)}"
+            )
+        if want.dtype.kind != "f":
+            wrong = np.count_nonzero(want != got)
+            return (
+                Difference(math.inf, f"differs in {wrong} of {want.size} values") if wrong else Difference()
+            )
+        finite = np.isfinite(want)
+        if not (
+            np.array_equal(finite, np.isfinite(got)) and np.array_equal(want[~finite], got[~finite], True)
+        ):
+            return Difference(math.inf, "has NaN or infinity in other places")
+        return self.compare_finite(want[finite], got[finite], least_scale)
+
+    def compare_finite(self, want: Array, got: Array, least_scale: float) -> Difference:
+        wide = np.promote_types(want.dtype, np.float32)
+        size = np.abs(want, dtype=wide)
+        scale = max(size.max(initial=0, where=size < _SENTINEL), least_scale, np.finfo(want.dtype).tiny)
+        with np.errstate(over="ignore"):
+            error = float(
+                (np.abs(np.subtract(got, want, dtype=wide)) / np.maximum(size, scale)).max(initial=0)
+            )
+        allowed = _ALLOWED[want.dtype.itemsize]
+        return Difference(error, f"is off by {error:.1e} of its scale" if error > allowed else None)

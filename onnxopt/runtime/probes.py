@@ -1,0 +1,125 @@
+"""Making a model say more than its outputs do, and making its noise repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+from onnx_ir import Node, Value
+
+from onnxopt.graph.model import Model
+from onnxopt.graph.nodes import first_input, given_inputs, kind, nested, operand, reads
+from onnxopt.graph.ops import DISCONTINUOUS, RANDOM, RESHAPES, is_random
+from onnxopt.graph.protos import all_nodes
+from onnxopt.graph.source import Source, file_format
+from onnxopt.graph.values import is_constant, is_float, name_of
+from onnxopt.runtime.process import Runnable
+
+_MOST_DECIDING = 16
+_SATURATING = ("Sigmoid", "Softmax", "HardSigmoid", "Tanh")
+_MOVING = RESHAPES | {"Cast", "Gather", "Slice", "Transpose"}
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Nodes to append to a model. The result of each that is in `outputs` becomes an output."""
+
+    nodes: tuple[onnx.NodeProto, ...] = ()
+    outputs: tuple[str, ...] = ()
+    is_random: bool = False
+
+
+def before_saturation(output: str) -> str:
+    return f"{output} (before it saturates)"
+
+
+def find_probes(model: Model, deciding: Collection[str]) -> Probes:
+    nodes = [node for value in model.graph.outputs for node in _unsaturated(value)]
+    made = {name for node in nodes for name in node.output}
+    outputs = [name for value in model.graph.outputs if (name := before_saturation(name_of(value))) in made]
+    inner = (value for node in model.graph for value in node.outputs if not value.is_graph_output())
+    outputs += [name_of(value) for value in inner if value.name in deciding]
+    return Probes(tuple(nodes), tuple(dict.fromkeys(outputs)), any(map(is_random, model.nodes())))
+
+
+def _unsaturated(output: Value) -> list[onnx.NodeProto]:
+    """A copy of the output's last nodes, without the Sigmoid or Softmax that flattens every difference."""
+    tail: list[Node] = []
+    node = output.producer()
+    while node is not None and kind(node) in _MOVING and len(node.outputs) == 1:
+        tail.append(node)
+        node = first_input(node).producer()
+    if node is None or operand(node, "activation", kind(node)) not in _SATURATING:
+        return []
+    copies = [ir.serde.serialize_node(each) for each in (node, *reversed(tail))]
+    head = copies[0]
+    kept = [a for a in head.attribute if "activation" not in a.name and head.domain]
+    head.op_type, head.domain = head.op_type.removeprefix("Fused") if head.domain else "Identity", ""
+    head.ClearField("attribute")
+    head.attribute.extend(kept)
+    for index, copy in enumerate(copies):
+        copy.name = copy.output[0] = before_saturation(name_of(output)) + "'" * (len(tail) - index)
+        if index:
+            copy.input[0] = copies[index - 1].output[0]
+    return copies
+
+
+@dataclass(frozen=True)
+class Fragility:
+    """Where a rounding error can flip a result."""
+
+    # The floats that feed the first such ops.
+    deciding: list[str]
+    # The outputs that come after one, each with that op's kind.
+    outputs: dict[str, str]
+
+
+def fragility(model: Model) -> Fragility:
+    after: dict[Value, str] = {}
+    deciding: list[str] = []
+    for node in model.graph:
+        cause = next((after[value] for value in reads(node) if value in after), None)
+        if cause is None:
+            cause = next((kind(inner) for inner in nested([node]) if _rounded_floats(inner)), None)
+            deciding += map(name_of, _rounded_floats(node))
+        if cause is not None:
+            after.update(dict.fromkeys(node.outputs, cause))
+    outputs = {name_of(value): after[value] for value in model.graph.outputs if value in after}
+    return Fragility(deciding[:_MOST_DECIDING], outputs)
+
+
+def _rounded_floats(node: Node) -> list[Value]:
+    if kind(node) not in DISCONTINUOUS and (kind(node) != "Cast" or is_float(node.outputs[0])):
+        return []
+    return [v for v in given_inputs(node) if is_float(v) and not is_constant(v) and v.producer() is not None]
+
+
+def runnable(source: Source, probes: Probes | None = None) -> Runnable:
+    """The model as the runtime can load it: the very file, unless something has to be added."""
+    probes = probes or Probes()
+    is_plain_file = not isinstance(source.given, onnx.ModelProto) and file_format(source.given) == "protobuf"
+    if is_plain_file and not (probes.outputs or probes.is_random):
+        assert not isinstance(source.given, onnx.ModelProto)
+        return Runnable(source.given)
+    proto = source.read()
+    proto.graph.node.extend(probes.nodes)
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in probes.outputs)
+    if probes.is_random:
+        _seed(proto)
+    return Runnable(proto.SerializeToString(), source.folder)
+
+
+def _seed(proto: onnx.ModelProto) -> None:
+    """Give the k-th random op the same noise in every model."""
+    drawing = (
+        node
+        for node in all_nodes(proto)
+        if node.op_type in RANDOM or (node.op_type == "Dropout" and len(node.input) > 2)
+    )
+    for index, node in enumerate(drawing, start=1):
+        if all(attribute.name != "seed" for attribute in node.attribute):
+            node.attribute.append(
+                onnx.helper.make_attribute("seed", index if node.op_type == "Dropout" else float(index))
+            )
