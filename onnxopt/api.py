@@ -18,14 +18,12 @@ from onnxopt.graph.save import check_writable, save, to_proto, total_bytes
 from onnxopt.graph.source import Source, file_format
 from onnxopt.job import Job, Progress
 from onnxopt.options import Options, StrPath
-from onnxopt.pipeline import rewrite
+from onnxopt.pipeline import Pipeline
 from onnxopt.proof import Attempt, Proof
 from onnxopt.report.data import Check, Environment, Report, Summary
 from onnxopt.report.hints import hints
 from onnxopt.rules import catalog, select
-from onnxopt.runtime.feeds import check_given_shapes
 from onnxopt.runtime.process import Runtime
-from onnxopt.runtime.samples import read_samples
 
 
 class Result:
@@ -70,11 +68,11 @@ def optimize(
         job = Job(source, settings, rules, runtime, Path(scratch), progress)
         progress("Loading")
         loaded = job.load()
-        check_given_shapes(loaded, settings.shapes)
-        read_samples(loaded, settings.samples)
         before = Summary.of(loaded, loaded.stored_bytes)
+        job.samples(loaded)  # A bad sample is reported now, and not after the work.
         progress("Rewriting")
-        attempt, proof = Attempt(job, rewrite(job, loaded)), Proof(job)
+        proof = Proof(Pipeline(job))
+        attempt = Attempt(job, proof.pipeline.run(job.converted(loaded)))
         attempt, check, timing = proof.run(attempt) if settings.verify else (attempt, Check.skipped(), None)
         progress("Saving")
         size = total_bytes(attempt.model) if output is None else save(attempt.model, Path(output))
@@ -86,6 +84,7 @@ def optimize(
             before=before,
             after=Summary.of(attempt.model, size),
             rewrites=attempt.journal.rewrites,
+            findings=list(attempt.journal.findings.values()),
             declined=attempt.journal.standing_refusals(attempt.model),
             rollbacks=proof.rollbacks,
             faults=list(attempt.journal.faults.values()),

@@ -11,10 +11,13 @@ from typing import TypeAlias
 from onnxopt.graph.load import load
 from onnxopt.graph.model import Model
 from onnxopt.graph.source import Source
+from onnxopt.interface import conversions
+from onnxopt.interface.conversion import Conversion
 from onnxopt.options import Options
 from onnxopt.rewrite import Rule
+from onnxopt.runtime.feeds import check_given_shapes
 from onnxopt.runtime.process import Feed, Runtime
-from onnxopt.runtime.reference import Reference
+from onnxopt.runtime.reference import Adapter, Reference
 from onnxopt.runtime.samples import read_samples
 
 # Is told what is being worked on, in a few words.
@@ -29,15 +32,44 @@ class Job:
     runtime: Runtime
     # A folder for the models that are only run.
     scratch: Path
-    progress: Progress
+    progress: Progress = lambda _: None
+
+    @functools.cached_property
+    def conversions(self) -> list[Conversion]:
+        return conversions(self.options)
 
     def load(self) -> Model:
-        """A fresh copy of the model, to rewrite."""
-        return load(self.source, freeze_initializers=self.options.freeze_initializers, keep=self.options.keep)
+        """A fresh copy of the model as the user gave it."""
+        model = load(
+            self.source, freeze_initializers=self.options.freeze_initializers, keep=self.options.keep
+        )
+        if self.options.external_data is not None:
+            model.external_data = self.options.external_data
+        return model
+
+    def converted(self, model: Model) -> Model:
+        """The model with the interface that the user asked for."""
+        return functools.reduce(lambda so_far, conversion: conversion.apply(so_far), self.conversions, model)
+
+    def samples(self, original: Model) -> dict[str, Feed]:
+        """The user's samples. Raises BadInput if they, or the given shapes, do not fit the model."""
+        check_given_shapes(original, self.options.shapes)
+        steps = [conversion.sample for conversion in reversed(self.conversions)]
+        return read_samples(original, self.options.samples, _chain(steps))
 
     @functools.cached_property
     def reference(self) -> Reference:
         self.progress("Running the original")
         model = self.load()
-        samples: dict[str, Feed] = read_samples(model, self.options.samples)
-        return Reference(self.runtime, self.source, model, samples, self.options.shapes)
+        for conversion in self.conversions:
+            model = conversion.apply(model) if conversion.narrows else model
+        adapter = Adapter(
+            _chain([conversion.constrain for conversion in self.conversions]),
+            _chain([conversion.feed for conversion in self.conversions]),
+            _chain([conversion.outputs for conversion in self.conversions]),
+        )
+        return Reference(self.runtime, self.source, model, self.samples(model), self.options.shapes, adapter)
+
+
+def _chain(steps: Sequence[Callable[[Feed], Feed]]) -> Callable[[Feed], Feed]:
+    return lambda feed: functools.reduce(lambda so_far, step: step(so_far), steps, feed)

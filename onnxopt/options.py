@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -11,6 +11,12 @@ from onnxopt.errors import BadInput, unknown_name
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Target: TypeAlias = Literal["ort-cpu", "portable"]
+PrecisionName: TypeAlias = Literal["fp32", "fp16", "fp16-weights", "int8"]
+IoPrecision: TypeAlias = Literal["keep", "fp16"]
+IoLayout: TypeAlias = Literal["keep", "nchw"]
+
+_TUNE_SECONDS = {"int8": 120.0}
+_MAX_ERRORS = {"fp16": 0.01, "fp16-weights": 0.01, "int8": 0.05}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,31 +25,66 @@ class Options:
     samples: Sequence[StrPath | Mapping[str, Any]] = ()
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     threads: int | None = None
-    tune: float = 30.0
+    tune: float | None = None
+    plan: StrPath | None = None
+    low_memory: bool = False
     only: Sequence[str] = ()
     skip: Sequence[str] = ()
     keep: Sequence[str] = ()
     freeze_initializers: bool = False
     verify: bool = True
+    external_data: bool | None = None
+    # The interface.
+    fix_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+    opset: int | None = None
+    io_layout: IoLayout = "keep"
+    io_precision: IoPrecision = "keep"
+    broadcast: Sequence[str] = ()
+    batch_size: int | None = None
+    broadcast_fp16: bool = False
+    # Narrower numbers.
+    precision: PrecisionName = "fp32"
+    max_error: float | None = None
+    keep_fp32: Sequence[str] = ()
+    require_fp16: bool = False
+    metric: str | Callable[..., float] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("samples", "only", "skip", "keep"):
+        for name in ("samples", "only", "skip", "keep", "outputs", "broadcast", "keep_fp32"):
             # One item where a list is expected would otherwise be read letter by letter.
             if isinstance(given := getattr(self, name), str | os.PathLike | Mapping):
                 object.__setattr__(self, name, (given,))
-        if self.target not in get_args(Target):
-            raise unknown_name("target", self.target, get_args(Target))
+        choices = {
+            "target": Target,
+            "precision": PrecisionName,
+            "io_precision": IoPrecision,
+            "io_layout": IoLayout,
+        }
+        for name, allowed in choices.items():
+            if getattr(self, name) not in get_args(allowed):
+                raise unknown_name(name, getattr(self, name), get_args(allowed))
         if self.threads is not None and self.threads < 1:
             raise BadInput(f"--threads must be at least 1, not {self.threads}.")
-        if not self.tune >= 0:
+        if not self.tune_seconds >= 0:
             raise BadInput(f"--tune takes a number of seconds, 0 or more, not {self.tune}.")
+
+    @property
+    def tune_seconds(self) -> float:
+        return _TUNE_SECONDS.get(self.precision, 30.0) if self.tune is None else self.tune
+
+    @property
+    def error_budget(self) -> float:
+        """The relative L2 error allowed on each output, once the numbers are narrowed."""
+        return _MAX_ERRORS.get(self.precision, 0.0) if self.max_error is None else self.max_error
 
     @property
     def for_onnxruntime(self) -> bool:
         """Whether the output may be shaped for ONNX Runtime's CPU provider, and use its own ops."""
-        return self.target == "ort-cpu"
+        # An fp16 model is bound for GPUs and ARM.
+        return self.target == "ort-cpu" and self.precision != "fp16"
 
     @property
     def timing_decides(self) -> bool:
         """Whether a measurement may change the output. If not, every run writes the same bytes."""
-        return self.for_onnxruntime and self.tune > 0
+        return self.for_onnxruntime and self.tune_seconds > 0 and self.plan is None

@@ -6,23 +6,37 @@ from collections.abc import Collection
 
 from onnxopt.graph.model import Model
 from onnxopt.job import Job
+from onnxopt.precision import precision_for
 from onnxopt.rewrite import Stage
 from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.driver import Driver, Inspector
 
 
-def rewrite(
-    job: Job,
-    model: Model,
-    *,
-    denied: Collection[str] = (),
-    limit: int | None = None,
-    inspector: Inspector | None = None,
-) -> Driver:
-    """Rewrite the model in place. The driver that is returned holds the journal."""
-    driver = Driver(Context(model, job.options, job.runtime.evaluate), job.rules, denied, limit, inspector)
-    driver.run(Stage.SIMPLIFY)
-    if job.options.for_onnxruntime:
-        driver.run(Stage.SIMPLIFY, Stage.RUNTIME)
-        driver.run(Stage.FUSE)
-    return driver
+class Pipeline:
+    """Measures on its first run and remembers, so that each later run gives the same journal."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.precision = precision_for(job)
+
+    def run(
+        self,
+        model: Model,
+        *,
+        denied: Collection[str] = (),
+        limit: int | None = None,
+        inspector: Inspector | None = None,
+    ) -> Driver:
+        """Rewrite a model that `job.converted` gave, in place. The driver holds the journal."""
+        job = self.job
+        driver = Driver(
+            Context(model, job.options, job.runtime.evaluate), job.rules, denied, limit, inspector
+        )
+        driver.run(Stage.SIMPLIFY)
+        driver.run(Stage.SIMPLIFY, Stage.RESTRUCTURE)
+        if job.options.for_onnxruntime:
+            driver.run(Stage.SIMPLIFY, Stage.RUNTIME)
+        self.precision.convert(driver)
+        if job.options.for_onnxruntime:
+            driver.run(Stage.FUSE)
+        return driver

@@ -16,17 +16,18 @@ from onnxopt.graph.model import Model
 from onnxopt.graph.save import write
 from onnxopt.graph.source import Source
 from onnxopt.job import Job
-from onnxopt.pipeline import rewrite
+from onnxopt.pipeline import Pipeline
 from onnxopt.report.data import Check, Rollback, Timing
-from onnxopt.rewrite import Declined, Patch
+from onnxopt.rewrite import Declined, Patch, Stage
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.journal import Journal, Rewrite
-from onnxopt.runtime.compare import Tolerance
+from onnxopt.rewrite.site import Site
 from onnxopt.runtime.probes import runnable
 from onnxopt.runtime.process import RunFailed
 from onnxopt.runtime.reference import Verdict
 from onnxopt.runtime.regions import RegionCheck
 from onnxopt.runtime.timing import Race, outcome, race
+from onnxopt.runtime.trace import Trace
 
 # A rule that was wrong this often is not trusted anywhere in the model.
 _STRIKES = 2
@@ -39,7 +40,7 @@ class Attempt:
     """A rewritten model, and its file for the runtime to load."""
 
     def __init__(self, job: Job, driver: Driver) -> None:
-        self.model: Model = driver.context.model
+        self.model: Model = driver.model
         self.journal: Journal = driver.journal
         self._scratch = job.scratch
 
@@ -53,9 +54,13 @@ class Attempt:
 
 @dataclass
 class Proof:
-    job: Job
+    pipeline: Pipeline
     rollbacks: list[Rollback] = field(default_factory=list)
     _denied: set[str] = field(default_factory=set)
+
+    @property
+    def job(self) -> Job:
+        return self.pipeline.job
 
     def run(self, attempt: Attempt) -> tuple[Attempt, Check, Timing | None]:
         while True:
@@ -65,7 +70,9 @@ class Proof:
             if times is None:
                 return attempt, check, None
             timing = Timing.of(times, self.job.reference.trials[0].shapes)
-            if not self.job.options.timing_decides or not self._is_slower(attempt, times):
+            # A conversion that was asked for is never rolled back for being slower.
+            is_exact = self.job.options.precision == "fp32" and not self.job.conversions
+            if not (is_exact and self.job.options.timing_decides and self._is_slower(attempt, times)):
                 return attempt, check, timing
             self.job.progress("Finding what made it slower")
             guilty = self._bisect(attempt, lambda prefix: self._is_slower(prefix, self._race(prefix)))
@@ -92,29 +99,34 @@ class Proof:
             attempt = self._redo()
         if verdict.excuse is not None:
             return self._by_region(verdict.excuse)
-        return attempt, Check.end_to_end(reference.trials, verdict)
+        return attempt, Check.end_to_end(verdict)
 
     def _verdict(self, attempt: Attempt) -> Verdict:
         self.job.progress("Checking the outputs")
-        return self.job.reference.check(attempt.file, attempt.model, Tolerance())
+        return self.pipeline.precision.check(attempt.file, attempt.model)
 
     def _by_region(self, why: str) -> tuple[Attempt, Check]:
         self.job.progress("Checking each rewrite on its own")
-        trials, model = self.job.reference.trials, self.job.load()
+        reference, model = self.job.reference, self.job.converted(self.job.load())
         # A batch of one hides broadcasting faults, so the second input is the better witness.
-        regions = RegionCheck(self.job.runtime, trials[min(1, len(trials) - 1)].feed if trials else {})
+        feed = reference.adapter.feed(reference.trials[:2][-1].feed) if reference.trials else {}
+        regions = RegionCheck(Trace(self.job.runtime, model, feed))
 
-        def inspect(patch_id: str, rule: str, patch: Patch) -> Declined | None:
-            if (problem := regions.problem(model, patch)) is None:
+        def inspect(site: Site, patch: Patch) -> Declined | None:
+            if site.rule.stage is Stage.CONVERT:  # It is not meant to be exact.
+                regions.unchecked += 1
                 return None
-            self._roll_back(patch_id, rule, problem)
+            if (problem := regions.problem(patch)) is None:
+                return None
+            self._roll_back(site.id, site.rule.name, problem)
             return Declined(f"it failed its check: {problem}")
 
-        attempt = Attempt(self.job, rewrite(self.job, model, denied=self._denied, inspector=inspect))
+        attempt = Attempt(self.job, self.pipeline.run(model, denied=self._denied, inspector=inspect))
         return attempt, Check.by_region(regions, why)
 
     def _redo(self, limit: int | None = None) -> Attempt:
-        return Attempt(self.job, rewrite(self.job, self.job.load(), denied=self._denied, limit=limit))
+        model = self.job.converted(self.job.load())
+        return Attempt(self.job, self.pipeline.run(model, denied=self._denied, limit=limit))
 
     def _bisect(self, attempt: Attempt, is_bad: Callable[[Attempt], bool]) -> Rewrite | None:
         """The rewrite with which the model turns bad, or None if it is bad with none."""
@@ -132,7 +144,8 @@ class Proof:
     def _race(self, attempt: Attempt) -> Race | None:
         if not (trials := self.job.reference.trials):
             return None
-        entrants = [(runnable(source), trials[0].feed) for source in (self.job.source, attempt.file)]
+        feed, adapter = trials[0].feed, self.job.reference.adapter
+        entrants = [(runnable(self.job.source), feed), (runnable(attempt.file), adapter.feed(feed))]
         try:
             return race(self.job.runtime, entrants, self.job.options.threads)
         except RunFailed:

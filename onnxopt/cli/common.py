@@ -21,6 +21,10 @@ def parse_shapes(_: click.Context, __: click.Parameter, texts: Sequence[str]) ->
     return shapes
 
 
+def parse_names(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> list[str]:
+    return [name for text in texts for name in text.split(",")]
+
+
 @contextlib.contextmanager
 def working() -> Iterator[Callable[[str], None]]:
     """Show progress on a terminal, and turn our errors into one message and an exit code."""

@@ -5,8 +5,8 @@ from typing import Any, get_args
 
 import click
 
-from onnxopt.cli.common import parse_shapes, working
-from onnxopt.options import Options, Target
+from onnxopt.cli.common import parse_names, parse_shapes, working
+from onnxopt.options import IoLayout, IoPrecision, Options, PrecisionName, Target
 
 _PATH = click.Path(path_type=Path)
 
@@ -43,10 +43,74 @@ _PATH = click.Path(path_type=Path)
     "--tune",
     type=float,
     metavar="SECONDS",
-    default=Options.tune,
-    show_default=True,
-    help="Time allowed for measured choices; 0 for none.",
+    help="Time allowed for measured choices; 0 for none.  [default: 30]",
 )
+@click.option(
+    "--plan",
+    type=_PATH,
+    metavar="FILE",
+    help="Replay the decisions in an earlier JSON report, with no tuning.",
+)
+@click.option("--low-memory", is_flag=True, help="No choice that enlarges the weights or the peak memory.")
+@click.option(
+    "--fix-shape",
+    "fix_shapes",
+    metavar="NAME:1,3,64,64",
+    multiple=True,
+    callback=parse_shapes,
+    help="Make an input static.",
+)
+@click.option(
+    "--outputs", metavar="A,B", multiple=True, callback=parse_names, help="Cut the graph at these values."
+)
+@click.option("--opset", type=int, metavar="N", help="Convert the model to this opset.")
+@click.option(
+    "--external-data/--no-external-data",
+    default=None,
+    help="Store the weights in a file beside OUT, or inside it.  [default: as IN does]",
+)
+@click.option(
+    "--io-layout",
+    type=click.Choice(get_args(IoLayout)),
+    default="keep",
+    help="nchw makes image inputs and outputs channels first.",
+)
+@click.option(
+    "--broadcast",
+    metavar="NAME",
+    multiple=True,
+    help="An input that repeats across the batch, and is to be passed once.",
+)
+@click.option("--batch-size", type=int, metavar="N", help="The batch for --broadcast, where it is static.")
+@click.option(
+    "--broadcast-fp16",
+    is_flag=True,
+    help="Round what is broadcast to fp16, for a split between host and accelerator.",
+)
+@click.option(
+    "--precision",
+    type=click.Choice(get_args(PrecisionName)),
+    default="fp32",
+    show_default=True,
+    help="Narrower numbers, inside the error budget.",
+)
+@click.option(
+    "--max-error",
+    type=float,
+    metavar="E",
+    help="Relative L2 error allowed on each output.  [default: fp16 0.01, int8 0.05]",
+)
+@click.option("--metric", metavar="MODULE:FUNCTION", help="Your own measure of error, for int8.")
+@click.option(
+    "--io-precision",
+    type=click.Choice(get_args(IoPrecision)),
+    default="keep",
+    help="fp16 makes the inputs and outputs fp16 too.",
+)
+@click.option(
+    "--keep-fp32", metavar="OP_OR_NODE", multiple=True, help="An op type or a node that stays in fp32."
+)
+@click.option("--require-fp16", is_flag=True, help="Fail if anything has to stay in fp32.")
 @click.option("--only", metavar="RULE", multiple=True, help="Run only this rule or family.")
 @click.option("--skip", metavar="RULE", multiple=True, help="Leave out this rule or family.")
 @click.option(

@@ -54,7 +54,7 @@ def signature(domain: str, op_type: str, version: int | None) -> Signature | Non
             for name, attribute in attributes.items()
             if attribute.default_value.type
         },
-        {name: ir.AttributeType(attribute.type.value) for name, attribute in attributes.items()},
+        {name: ir.AttributeType(cast(int, attribute.type)) for name, attribute in attributes.items()},
     )
 
 

@@ -7,7 +7,6 @@ import json
 import os
 import platform
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -15,8 +14,7 @@ from typing import Any, Literal
 
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind
-from onnxopt.rewrite.journal import Refusal, Rewrite
-from onnxopt.runtime.feeds import Trial
+from onnxopt.rewrite.journal import Finding, Refusal, Rewrite
 from onnxopt.runtime.reference import Verdict
 from onnxopt.runtime.regions import RegionCheck
 from onnxopt.runtime.sizes import Shapes
@@ -83,8 +81,8 @@ class Check:
         return cls("none")
 
     @classmethod
-    def end_to_end(cls, trials: Sequence[Trial], verdict: Verdict) -> Check:
-        inputs = [CheckedInput(trial.shapes, not trial.is_real) for trial in trials]
+    def end_to_end(cls, verdict: Verdict) -> Check:
+        inputs = [CheckedInput(trial.shapes, not trial.is_real) for trial in verdict.trials]
         return cls("end to end", verdict.error, inputs, notes=list(verdict.notes))
 
     @classmethod
@@ -133,6 +131,7 @@ class Report:
     hints: list[str]
     rollbacks: list[Rollback]
     faults: list[Refusal]
+    findings: list[Finding]
     rewrites: list[Rewrite]
     declined: list[Refusal]
 

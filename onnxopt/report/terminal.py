@@ -33,7 +33,10 @@ def render(report: Report) -> RenderableType:
         facts.add_row("declined", f"{len(report.declined):,}; --report FILE.json has the reasons")
     bugs = [f"Rolled back {r.rule if r.whole_rule else r.id}: {r.reason}" for r in report.rollbacks]
     bugs += [f"The rule {f.rule} failed at {f.node} and was skipped there: {f.reason}" for f in report.faults]
-    notes = [plain(note) for note in (*report.check.notes, *report.hints)]
+    notes = [
+        plain(note)
+        for note in (*report.check.notes, *(f.text for f in report.findings if f.is_headline), *report.hints)
+    ]
     return Group(_headline(report), facts, *(plain(bug, "yellow") for bug in bugs), *notes)
 
 

@@ -17,6 +17,7 @@ from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import MICROSOFT, Signature, signature, upstream
 from onnxopt.graph.values import Array, new_constant, numpy_dtype
 from onnxopt.options import Options
+from onnxopt.rewrite.journal import Journal
 from onnxopt.rewrite.patch import Patch
 
 # Runs a model that has no inputs. None means that the runtime could not.
@@ -34,6 +35,7 @@ class Context:
     model: Model
     options: Options
     evaluator: Evaluator
+    journal: Journal = field(default_factory=Journal)
     # Lasts for one sweep over one graph, for rules that remember what they have seen.
     memo: dict[Any, Any] = field(default_factory=dict)
 
@@ -42,6 +44,7 @@ class Builder:
     def __init__(self, context: Context, graph: Graph, root: Node | None, inner: Iterable[Node] = ()) -> None:
         self.model, self.options, self.memo = context.model, context.options, context.memo
         self.graph = graph
+        self.tell = context.journal.tell
         self._evaluator = context.evaluator
         self._root = root
         self._consumed = list(inner)

@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.graph.inference import infer
+from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind, owner, subgraphs
-from onnxopt.graph.values import all_readers, dims, is_constant, name_of
+from onnxopt.graph.values import all_readers, dims, is_constant
 from onnxopt.rewrite.apply import apply
-from onnxopt.rewrite.builder import Builder, Context, Unavailable
-from onnxopt.rewrite.guards import is_futile, objection, removal
+from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.journal import Journal, Refusal, Rewrite, records
-from onnxopt.rewrite.patch import Declined, Outcome, Patch
-from onnxopt.rewrite.pattern import ANY_OP, WHOLE_GRAPH, Op, matches
+from onnxopt.rewrite.patch import Declined, Patch
+from onnxopt.rewrite.pattern import ANY_OP, WHOLE_GRAPH, Match, Op, matches
 from onnxopt.rewrite.rule import Rule, Stage
+from onnxopt.rewrite.site import Proposal, Site
 
-# Sees each patch before it goes in, with its id and its rule's name, and may stop it.
-Inspector: TypeAlias = Callable[[str, str, Patch], Declined | None]
+# Sees each patch before it goes in, and may stop it.
+Inspector: TypeAlias = Callable[[Site, Patch], Declined | None]
+# Answers with the variant to apply ("" for a rule that has just one), or None to leave the place alone.
+Chooser: TypeAlias = Callable[[Site], str | None]
 Index: TypeAlias = Callable[[str], list[tuple[Rule, Op]]]
 
 # Two rules that undo each other must not hang the run.
 _MOST_SWEEPS = 20
 _MOST_REWRITES_PER_NODE = 100
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    index: Index
+    graph_rules: Sequence[Rule]
+    choose: Chooser | None
 
 
 @dataclass
@@ -38,26 +48,38 @@ class Driver:
     # Stop after this many rewrites. Each prefix of a journal is a valid model, so a journal can be bisected.
     limit: int | None = None
     inspector: Inspector | None = None
-    journal: Journal = field(default_factory=Journal)
     _stale: set[Node] = field(default_factory=set)
     _unsorted: bool = False
 
-    def run(self, *stages: Stage) -> None:
-        rules = [rule for rule in self.rules if rule.stage in stages and rule.name not in self.denied]
-        index = _index(rules)
+    @property
+    def model(self) -> Model:
+        return self.context.model
+
+    @property
+    def journal(self) -> Journal:
+        return self.context.journal
+
+    def run(self, *stages: Stage, choose: Chooser | None = None) -> None:
+        """Sweep until nothing changes. Each match of a choice rule is put to `choose`."""
+        self.run_rules([rule for rule in self.rules if rule.stage in stages], choose)
+
+    def run_rules(self, rules: Sequence[Rule], choose: Chooser | None = None) -> None:
+        """As `run`, for rules that are made on the spot, such as those that hold measurements."""
+        rules = [rule for rule in rules if rule.name not in self.denied]
+        plan = _Sweep(_index(rules), [rule for rule in rules if WHOLE_GRAPH in rule.patterns], choose)
         for _ in range(_MOST_SWEEPS):
             before = len(self.journal.rewrites)
-            self._sweep(self.context.model.graph, index, [r for r in rules if WHOLE_GRAPH in r.patterns])
+            self._sweep(self.model.graph, plan)
             if self._unsorted:
-                self.context.model.graph.sort()
+                self.model.graph.sort()
                 self._unsorted = False
             if len(self.journal.rewrites) == before:
                 break
 
-    def _sweep(self, graph: Graph, index: Index, graph_rules: Sequence[Rule]) -> None:
+    def _sweep(self, graph: Graph, plan: _Sweep) -> None:
         context = replace(self.context, memo={})
-        for rule in graph_rules:
-            self._attempt(rule, Builder(context, graph, None), None, {"graph": graph})
+        for rule in plan.graph_rules:
+            self._attempt(Site(rule, context, graph, None, Match({"graph": graph})), plan.choose)
         pending = list(reversed(graph))
         most = len(self.journal.rewrites) + _MOST_REWRITES_PER_NODE * (len(pending) + 1)
         while pending and len(self.journal.rewrites) < most:
@@ -65,67 +87,50 @@ class Driver:
             if node.graph is None:
                 continue
             for body in subgraphs(node):
-                self._sweep(body, index, graph_rules)
+                self._sweep(body, plan)
             if node in self._stale:
                 self._stale.discard(node)
                 self._touch(infer(node))
-            for rule, builder, captures in _candidates(index, context, graph, node):
-                if (added := self._attempt(rule, builder, node, captures)) is not None:
+            sites = (
+                Site(rule, context, graph, node, match)
+                for rule, pattern in plan.index(kind(node))
+                for match in matches(pattern, node)
+            )
+            for site in sites:
+                if (added := self._attempt(site, plan.choose)) is not None:
                     pending += reversed(added)
                     break
 
-    def _attempt(
-        self, rule: Rule, builder: Builder, root: Node | None, captures: dict[str, Any]
-    ) -> list[Node] | None:
+    def _attempt(self, site: Site, choose: Chooser | None) -> list[Node] | None:
         """The nodes that the rule added, or None if it changed nothing."""
         if self.limit is not None and len(self.journal.rewrites) >= self.limit:
             return None
-        holder = root or owner(builder.graph)
-        place = "graph" if holder is None else name_of(holder)
-        try:
-            outcome = self._ask(rule, builder, place, captures)
-            if isinstance(outcome, Patch):
-                return self.commit(rule.name, outcome, root, place)
+        variant: str | None = ""
+        if site.rule.stage is Stage.CHOICE:
+            variant = None if choose is None else choose(site)
+        if variant is None:
+            return None
+        with site.propose(variant) as outcome:
+            if isinstance(outcome, Proposal):
+                if site.id in self.denied:
+                    return None
+                veto = self.inspector and self.inspector(site, outcome.patch)
+                if veto is None:
+                    return self._commit(site, outcome)
+                outcome = veto
             if outcome is not None:
-                self._refuse(rule.name, place, outcome)
-            return None
-        finally:
-            builder.release()
+                self.journal.refusals[site.id] = Refusal(site.rule.name, site.place, outcome.reason)
+        return None
 
-    def _ask(self, rule: Rule, builder: Builder, place: str, captures: dict[str, Any]) -> Outcome:
-        try:
-            return rule.function(builder, **captures)
-        except Unavailable as lack:
-            return Declined(str(lack))
-        except Exception as error:  # The graph is untouched, so the run can go on without this rewrite.
-            self.journal.faults[rule.name] = Refusal(rule.name, place, f"{type(error).__name__}: {error}")
-            return None
-
-    def _refuse(self, rule: str, place: str, declined: Declined) -> None:
-        self.journal.refusals[self.journal.next_id(rule, place)] = Refusal(rule, place, declined.reason)
-
-    def commit(
-        self, rule: str, patch: Patch, root: Node | None, place: str, *, may_grow: bool = False
-    ) -> list[Node] | None:
-        """Apply a patch if the guards allow it, and return the nodes that it added."""
-        patch_id, removed = self.journal.next_id(rule, place), removal(patch)
-        if patch_id in self.denied or is_futile(patch, removed):
-            return None
-        declined = objection(patch, removed, may_grow=may_grow)
-        if declined is None and self.inspector is not None:
-            declined = self.inspector(patch_id, rule, patch)
-        if declined is not None:
-            self._refuse(rule, place, declined)
-            return None
-        before = records(reversed(removed.nodes))
-        self._touch(
-            old for old, new in patch.replacements.items() if is_constant(new) or dims(old) != dims(new)
-        )
-        self._stale.update(node for new in patch.replacements.values() if (node := new.producer()))
+    def _commit(self, site: Site, proposal: Proposal) -> list[Node]:
+        patch, place, before = proposal.patch, site.place, records(reversed(proposal.removed.nodes))
+        pairs = patch.replacements.items()
+        self._touch(old for old, new in pairs if is_constant(new) or dims(old) != dims(new))
+        self._stale.update(node for _, new in pairs if (node := new.producer()))
         # Only a patch that stays below its root is sure to leave the nodes in order.
-        self._unsorted |= any(old.producer() is not root for old in patch.replacements)
-        added = apply(self.context.model, patch, removed, root)
-        self.journal.record(Rewrite(patch_id, rule, before, records(added), patch.note), place)
+        self._unsorted |= any(old.producer() is not site.root for old in patch.replacements)
+        added = apply(self.model, patch, proposal.removed, site.root)
+        self.journal.record(Rewrite(site.id, site.rule.name, before, records(added), patch.note), place)
         return added
 
     def _touch(self, values: Iterable[Value]) -> None:
@@ -144,11 +149,3 @@ def _index(rules: Sequence[Rule]) -> Index:
             for name in kinds if ANY_OP in pattern.kinds else pattern.kinds:
                 by_kind[name].append((rule, pattern))
     return lambda name: by_kind.get(name) or by_kind[ANY_OP]
-
-
-def _candidates(
-    index: Index, context: Context, graph: Graph, node: Node
-) -> Iterator[tuple[Rule, Builder, dict[str, Any]]]:
-    for rule, pattern in index(kind(node)):
-        for match in matches(pattern, node):
-            yield rule, Builder(context, graph, node, match.inner), match.captures

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from onnx_ir import Node
 
@@ -50,6 +51,19 @@ class Refusal:
     reason: str
 
 
+@dataclass(frozen=True)
+class Finding:
+    """Something worth telling that is no rewrite: a cluster's share of zeros, a region kept in fp32."""
+
+    topic: str
+    subject: str
+    text: str
+    # The numbers behind the text, as JSON can hold them.
+    data: dict[str, Any] = field(default_factory=dict)
+    # Whether it earns a line in the one-screen summary.
+    is_headline: bool = False
+
+
 @dataclass
 class Journal:
     rewrites: list[Rewrite] = field(default_factory=list)
@@ -57,6 +71,7 @@ class Journal:
     refusals: dict[str, Refusal] = field(default_factory=dict)
     # Rules that raised an exception. Each is a bug of ours, but costs the user no more than one rewrite.
     faults: dict[str, Refusal] = field(default_factory=dict)
+    findings: dict[tuple[str, str], Finding] = field(default_factory=dict)
     _applied: Counter[str] = field(default_factory=Counter)
 
     def next_id(self, rule: str, place: str) -> str:
@@ -68,6 +83,10 @@ class Journal:
         names = {name_of(node) for node in model.nodes()}
         names |= {"graph", *(part for name in names for part in name.split("+"))}
         return [refusal for refusal in self.refusals.values() if refusal.node in names]
+
+    def tell(self, finding: Finding) -> None:
+        """The last word on a subject stands."""
+        self.findings[finding.topic, finding.subject] = finding
 
     def record(self, rewrite: Rewrite, place: str) -> None:
         self.rewrites.append(rewrite)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from onnx_ir import Node, Value
+from onnx_ir import Graph, Node, Value
 
 from onnxopt.graph.nodes import input_at, kind
 from onnxopt.graph.ops import COMMUTATIVE
@@ -33,7 +33,7 @@ Operand: TypeAlias = "Op | Const | str | None"
 
 @dataclass(frozen=True)
 class Match:
-    captures: dict[str, Node | Value]
+    captures: dict[str, Graph | Node | Value]
     # The nodes below the root that must vanish for the rewrite to be worth it.
     inner: tuple[Node, ...] = ()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnxopt.rewrite.patch import Outcome
@@ -15,8 +15,14 @@ class Stage(enum.Enum):
     """When a rule runs. pipeline.py has the order."""
 
     SIMPLIFY = enum.auto()
+    # Rewrites of whole regions, which want a graph that is already simple.
+    RESTRUCTURE = enum.auto()
     # Forms that suit ONNX Runtime's CPU provider on any machine.
     RUNTIME = enum.auto()
+    # Equivalent forms, applied only where the tuner measures a gain.
+    CHOICE = enum.auto()
+    # Narrower numbers, on request.
+    CONVERT = enum.auto()
     # ONNX Runtime's fused ops, which no other rule can see into.
     FUSE = enum.auto()
 
@@ -29,13 +35,17 @@ class Rule:
     stage: Stage
     patterns: tuple[Op, ...]
     function: Callable[..., Outcome]
+    # The forms that a choice can take. Its function is told which to build, as `variant`.
+    variants: tuple[str, ...] = ()
 
     @property
     def summary(self) -> str:
         return self.doc.partition("\n")[0]
 
 
-def rule(*patterns: Op, stage: Stage = Stage.SIMPLIFY) -> Callable[[Callable[..., Outcome]], Rule]:
+def rule(
+    *patterns: Op, stage: Stage = Stage.SIMPLIFY, variants: Sequence[str] = ()
+) -> Callable[[Callable[..., Outcome]], Rule]:
     """Make a rule of a function, which is called with a Builder and the captures of any of the patterns.
 
     The function's name is the rule's, its folder names the family, and its docstring is the manual.
@@ -43,6 +53,14 @@ def rule(*patterns: Op, stage: Stage = Stage.SIMPLIFY) -> Callable[[Callable[...
 
     def decorate(function: Callable[..., Outcome]) -> Rule:
         family = function.__module__.removeprefix("onnxopt.rules.").partition(".")[0]
-        return Rule(function.__name__, family, inspect.getdoc(function) or "", stage, patterns, function)
+        return Rule(
+            function.__name__,
+            family,
+            inspect.getdoc(function) or "",
+            stage,
+            patterns,
+            function,
+            tuple(variants),
+        )
 
     return decorate

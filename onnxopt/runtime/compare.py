@@ -73,3 +73,20 @@ class Tolerance:
             )
         allowed = _ALLOWED[want.dtype.itemsize]
         return Difference(error, f"is off by {error:.1e} of its scale" if error > allowed else None)
+
+
+@dataclass(frozen=True)
+class Budget(Tolerance):
+    """For narrowed numbers: floats may be off by a relative L2 error."""
+
+    max_error: float
+
+    def compare_finite(self, want: Array, got: Array, least_scale: float) -> Difference:
+        error = relative_l2(want, got, least_scale)
+        over = f"is off by {error:.3g} (relative L2), over the budget of {self.max_error:g}"
+        return Difference(error, None if error <= self.max_error else over)
+
+
+def relative_l2(want: Array, got: Array, least_norm: float = 0.0) -> float:
+    error = float(np.linalg.norm(np.subtract(got, want, dtype=np.float64).ravel()))
+    return error and error / max(float(np.linalg.norm(want.astype(np.float64).ravel())), least_norm, 1e-30)

@@ -39,6 +39,8 @@ def find_probes(model: Model, deciding: Collection[str]) -> Probes:
     nodes = [node for value in model.graph.outputs for node in _unsaturated(value)]
     made = {name for node in nodes for name in node.output}
     outputs = [name for value in model.graph.outputs if (name := before_saturation(name_of(value))) in made]
+    # These were inner values of the file.
+    outputs += [name_of(value) for value in model.graph.outputs if "exposed" in value.meta]
     inner = (value for node in model.graph for value in node.outputs if not value.is_graph_output())
     outputs += [name_of(value) for value in inner if value.name in deciding]
     return Probes(tuple(nodes), tuple(dict.fromkeys(outputs)), any(map(is_random, model.nodes())))
@@ -105,7 +107,10 @@ def runnable(source: Source, probes: Probes | None = None) -> Runnable:
         return Runnable(source.given)
     proto = source.read()
     proto.graph.node.extend(probes.nodes)
-    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in probes.outputs)
+    present = {info.name for info in proto.graph.output}
+    proto.graph.output.extend(
+        onnx.ValueInfoProto(name=name) for name in probes.outputs if name not in present
+    )
     if probes.is_random:
         _seed(proto)
     return Runnable(proto.SerializeToString(), source.folder)

@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -44,7 +44,8 @@ class Runnable:
 class Runtime:
     """Starts its process on first use, and again after a crash."""
 
-    def __init__(self) -> None:
+    def __init__(self, custom_op_libraries: Sequence[str] = ()) -> None:
+        self.libraries = list(custom_op_libraries)
         self._process: subprocess.Popen[bytes] | None = None
         self._keys = itertools.count()
         self.loaded: set[int] = set()
@@ -95,8 +96,10 @@ class Runtime:
         return reply
 
     @contextlib.contextmanager
-    def session(self, model: Runnable, *, optimized: bool, threads: int | None = None) -> Iterator[Session]:
-        session = Session(self, next(self._keys), model, optimized, threads)
+    def session(
+        self, model: Runnable, *, optimized: bool, threads: int | None = None, profile: Path | None = None
+    ) -> Iterator[Session]:
+        session = Session(self, next(self._keys), model, optimized, threads, profile)
         session.load()
         try:
             yield session
@@ -134,6 +137,8 @@ class Session:
     source: Runnable
     optimized: bool
     threads: int | None
+    # The start of the name of the file that the runtime's profiler writes, if it is to be on.
+    profile: Path | None
     load_seconds: float = 0.0
 
     def load(self) -> None:
@@ -141,7 +146,12 @@ class Session:
         if self.key not in self.runtime.loaded:
             model, folder = self.source.model, self.source.folder
             where = (model if isinstance(model, bytes) else str(model), folder and str(folder))
-            settings = (self.optimized, self.threads)
+            settings = (
+                self.optimized,
+                self.threads,
+                self.runtime.libraries,
+                self.profile and str(self.profile),
+            )
             self.load_seconds = self.runtime.call("load", self.key, *where, *settings, timeout=LOAD_SECONDS)
             self.runtime.loaded.add(self.key)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,14 @@ from onnxopt.runtime.process import Feed
 HOW_TO_SAVE = "Save one with numpy.savez('sample.npz', **{input_name: array})."
 
 
-def read_samples(model: Model, given: Sequence[StrPath | Mapping[str, Any]]) -> dict[str, Feed]:
+def read_samples(
+    model: Model, given: Sequence[StrPath | Mapping[str, Any]], adapt: Callable[[Feed], Feed] = dict
+) -> dict[str, Feed]:
     """Each sample as the model takes it, under a label for messages."""
     samples: dict[str, Feed] = {}
     for index, item in enumerate(given):
         found = [(f"sample {index + 1}", item)] if isinstance(item, Mapping) else _read(Path(item))
-        samples.update({label: _fitted(model, label, arrays) for label, arrays in found})
+        samples.update({label: _fitted(model, label, adapt(dict(arrays))) for label, arrays in found})
     return samples
 
 

@@ -63,26 +63,36 @@ class Sizes:
         spatial = max((sum(other.input == axis.input for other in free) for axis in free), default=0)
         usual = {1: 128, 2: 224}.get(spatial, 32)
 
-        def guess(extent: int, special: Callable[[_Axis], int | None]) -> Shapes:
+        def guess(extent: int, convention: Callable[[_Axis, int], int]) -> Shapes:
             def size(axis: _Axis) -> int:
                 known = fixed.get(axis, by_label.get(axis.label))
                 return (
-                    known if known is not None else batch if self._is_batch(axis) else special(axis) or extent
+                    known
+                    if known is not None
+                    else batch
+                    if self._is_batch(axis)
+                    else convention(axis, extent)
                 )
 
             return self._shapes(size) | {name: tuple(shape) for name, shape in given.items()}
 
-        for extent in (usual, *(size for size in _EXTENTS if size**spatial <= 2**21)):
-            labels = {
-                axis.label: by_label.get(axis.label, extent) for axis in free if "mask" not in axis.input
-            }
-            total = sum(labels.values())
-            # A decoder's mask covers the cached tokens and the new ones.
-            yield guess(extent, lambda a: total if "mask" in a.input and a.label not in labels else None)  # noqa: B023
-            yield guess(extent, lambda a: None)
-            # A recurrent state has its batch on an inner axis, and an image has 3 channels or 1.
-            yield guess(extent, lambda a: batch if a.index < a.rank - 1 else None)
-            yield guess(extent, lambda a: 3 if a.rank == 4 and a.index == 1 else None)
+        labels = {axis.label for axis in free if "mask" not in axis.input}
+
+        def whole_context(axis: _Axis, extent: int) -> int:
+            """A decoder's mask covers the cached tokens and the new ones."""
+            is_its_own = "mask" in axis.input and axis.label not in labels
+            return (is_its_own and sum(by_label.get(label, extent) for label in labels)) or extent
+
+        conventions: tuple[Callable[[_Axis, int], int], ...] = (
+            whole_context,
+            lambda axis, extent: extent,
+            # A recurrent state has its batch on an inner axis.
+            lambda axis, extent: batch if axis.index < axis.rank - 1 else extent,
+            lambda axis, extent: 3 if axis.rank == 4 and axis.index == 1 else extent,
+        )
+        for convention in conventions:
+            for extent in (usual, *(size for size in _EXTENTS if size**spatial <= 2**21)):
+                yield guess(extent, convention)
 
     def near(
         self, base: Shapes, batch: int, resizings: Sequence[Callable[[int, int], int]]

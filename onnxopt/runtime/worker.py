@@ -19,11 +19,15 @@ import onnxruntime as ort
 _sessions: dict[int, ort.InferenceSession] = {}
 
 
-def version() -> str:
-    return str(ort.__version__)
-
-
-def load(key: int, model: str | bytes, folder: str | None, optimized: bool, threads: int | None) -> float:
+def load(
+    key: int,
+    model: str | bytes,
+    folder: str | None,
+    optimized: bool,
+    threads: int | None,
+    libraries: Sequence[str],
+    profile: str | None,
+) -> float:
     """Open a session, and return the seconds that took."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
@@ -32,6 +36,10 @@ def load(key: int, model: str | bytes, folder: str | None, optimized: bool, thre
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if folder is not None:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    for library in libraries:
+        options.register_custom_ops_library(library)
+    if profile is not None:
+        options.enable_profiling, options.profile_file_prefix = True, profile
     # An idle session's threads would otherwise spin on the cores that the next one is timed on.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     start = time.perf_counter()
@@ -46,6 +54,13 @@ def unload(key: int) -> None:
 def run(key: int, feed: dict[str, Any]) -> dict[str, Any]:
     session = _sessions[key]
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, feed), strict=True))
+
+
+def profile(key: int, feed: dict[str, Any], runs: int) -> str:
+    """Run a session that was loaded for profiling, and return the file of its events."""
+    for _ in range(runs):
+        _sessions[key].run(None, feed)
+    return str(_sessions[key].end_profiling())
 
 
 def race(

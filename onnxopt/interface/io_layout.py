@@ -1,0 +1,10 @@
+from __future__ import annotations
+
+from onnxopt.errors import BadInput
+from onnxopt.graph.model import Model
+from onnxopt.interface.conversion import Conversion
+
+
+class IoLayout(Conversion):
+    def apply(self, model: Model) -> Model:
+        raise BadInput("This option is not implemented yet.")

@@ -1,0 +1,15 @@
+from __future__ import annotations
+
+from onnxopt.errors import BadInput
+from onnxopt.graph.model import Model
+from onnxopt.interface.conversion import Conversion
+
+
+class FixShapes(Conversion):
+    def apply(self, model: Model) -> Model:
+        raise BadInput("This option is not implemented yet.")
+
+
+class CutAtOutputs(Conversion):
+    def apply(self, model: Model) -> Model:
+        raise BadInput("This option is not implemented yet.")

@@ -1,0 +1,77 @@
+"""A rule, and a place where its pattern matches."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from onnx_ir import Graph, Node
+
+from onnxopt.errors import OnnxoptError
+from onnxopt.graph.nodes import owner
+from onnxopt.graph.values import name_of
+from onnxopt.rewrite.builder import Builder, Context, Unavailable
+from onnxopt.rewrite.guards import Removal, is_futile, objection, removal
+from onnxopt.rewrite.journal import Refusal
+from onnxopt.rewrite.patch import Declined, Outcome, Patch
+from onnxopt.rewrite.pattern import Match
+from onnxopt.rewrite.rule import Rule, Stage
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A patch that has passed the guards."""
+
+    patch: Patch
+    removed: Removal
+
+
+@dataclass
+class Site:
+    rule: Rule
+    context: Context
+    graph: Graph
+    # None for a rule that looks at the whole graph.
+    root: Node | None
+    match: Match
+
+    @property
+    def place(self) -> str:
+        holder = self.root or owner(self.graph)
+        return "graph" if holder is None else name_of(holder)
+
+    @property
+    def id(self) -> str:
+        """The id that a rewrite here gets in the journal."""
+        return self.context.journal.next_id(self.rule.name, self.place)
+
+    @contextlib.contextmanager
+    def propose(self, variant: str = "") -> Iterator[Proposal | Declined | None]:
+        """Ask the rule. Unless its patch is applied within the block, the graph is as it was afterwards."""
+        builder = Builder(self.context, self.graph, self.root, self.match.inner)
+        try:
+            outcome = self._ask(builder, variant)
+            yield self._guarded(outcome) if isinstance(outcome, Patch) else outcome
+        finally:
+            builder.release()
+
+    def _ask(self, builder: Builder, variant: str) -> Outcome:
+        chosen = {"variant": variant} if self.rule.variants else {}
+        try:
+            return self.rule.function(builder, **self.match.captures, **chosen)
+        except Unavailable as lack:
+            return Declined(str(lack))
+        except OnnxoptError:
+            raise
+        except Exception as error:  # The graph is untouched, so the run can go on without this rewrite.
+            fault = Refusal(self.rule.name, self.place, f"{type(error).__name__}: {error}")
+            self.context.journal.faults[self.rule.name] = fault
+            return None
+
+    def _guarded(self, patch: Patch) -> Proposal | Declined | None:
+        removed = removal(patch)
+        if is_futile(patch, removed):
+            return None
+        may_grow = self.rule.stage in (Stage.CHOICE, Stage.CONVERT)
+        return objection(patch, removed, may_grow=may_grow) or Proposal(patch, removed)

@@ -1,0 +1,84 @@
+"""The data of any value in a graph, for one feed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx_ir import Node, Value
+
+from onnxopt.graph.cut import Cut, cut_out
+from onnxopt.graph.model import Model
+from onnxopt.graph.nodes import input_at, kind, operand, upstream
+from onnxopt.graph.ops import is_foreign
+from onnxopt.graph.values import Dim, dims, is_constant, name_of, readers
+from onnxopt.runtime.generate import generate
+from onnxopt.runtime.process import Feed, Runtime
+
+_ANY_SIZE = 8
+
+
+@dataclass
+class Trace:
+    """Each node is run once, when its result is first asked for, be it in the graph or only in a patch.
+
+    Data that cannot be computed, as after a custom op or at the start of a Loop's body, is made up.
+    """
+
+    runtime: Runtime
+    model: Model
+    feed: Feed
+    _data: dict[Value, Any] = field(default_factory=dict)
+    _sizes: dict[Dim, int] = field(default_factory=dict)
+
+    def data(self, values: Sequence[Value]) -> list[Any]:
+        """Raises RunFailed if the nodes on the way do not run."""
+        nodes = upstream(values, self._must_run)
+        if results := [value for node in nodes for value in node.outputs if value.name != ""]:
+            cut = cut_out(self.model, nodes, results)
+            feed = {name: self._known(value) for name, value in cut.inputs.items()}
+            _declare(cut, feed)
+            self._data.update(zip(results, self.runtime.run_once(cut.proto, feed), strict=True))
+        return [self._known(value) for value in values]
+
+    def _must_run(self, node: Node) -> bool:
+        is_opaque = is_foreign(node) and node.op_identifier() not in self.model.ir.functions
+        return not is_opaque and not any(value in self._data for value in node.outputs)
+
+    def _known(self, value: Value) -> Any:
+        name = name_of(value)
+        if value.const_value is not None and (is_constant(value) or name not in self.feed):
+            array = value.const_value.numpy()
+            return array.astype(str).astype(object) if array.dtype.kind in "OS" else array
+        if value not in self._data:
+            self._data[value] = (
+                self.feed[name] if name in self.feed else generate(value, {name: self._shape(value)}, 1)
+            )
+        return self._data[value]
+
+    def _shape(self, value: Value) -> tuple[int, ...]:
+        if (proven := dims(value)) is not None:
+            return tuple(
+                dim if isinstance(dim, int) else self._sizes.setdefault(dim, _ANY_SIZE if axis else 2)
+                for axis, dim in enumerate(proven)
+            )
+        if value.shape is not None:
+            return tuple(dim if isinstance(dim, int) and dim >= 0 else _ANY_SIZE for dim in value.shape)
+        for node in readers(value):
+            weight = [dim for dim in dims(input_at(node, 1)) or () if isinstance(dim, int)]
+            if kind(node) == "Conv" and weight:
+                return (2, weight[1] * operand(node, "group"), *[2 * _ANY_SIZE] * (len(weight) - 2))
+            if kind(node) in ("Gemm", "MatMul") and len(weight) == 2:
+                return (2, weight[operand(node, "transB", 0)])
+        return (2, _ANY_SIZE)
+
+
+def _declare(cut: Cut, feed: Feed) -> None:
+    """Give each input the type of its data: that of a value after an unknown op is not known otherwise."""
+    for info in cut.proto.graph.input:
+        if isinstance(data := feed[info.name], np.ndarray):
+            dtype = onnx.helper.np_dtype_to_tensor_dtype(data.dtype)
+            info.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, data.shape))

@@ -1,0 +1,168 @@
+"""Tests show their graph in ONNX text. `check` rewrites it with the proof off, and judges the result."""
+
+import atexit
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import helper, numpy_helper
+
+from onnxopt.graph.protos import graphs
+from onnxopt.graph.save import to_proto
+from onnxopt.graph.source import Source
+from onnxopt.job import Job
+from onnxopt.options import Options
+from onnxopt.pipeline import Pipeline
+from onnxopt.rewrite import Stage
+from onnxopt.rewrite.journal import Journal
+from onnxopt.rules import catalog, select
+from onnxopt.runtime.process import Runtime
+
+RUNTIME = Runtime()
+atexit.register(RUNTIME.stop)
+
+
+def weights(*shape, scale=0.4, seed=0):
+    return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape) * scale, np.float32)
+
+
+def batchnorm(channels):
+    """The constants `gamma`, `beta`, `mean` and `var`."""
+    gamma, beta, mean, spread = (weights(channels, scale=1, seed=seed) for seed in range(1, 5))
+    return {"gamma": gamma, "beta": beta, "mean": mean, "var": 0.3 + spread**2}
+
+
+def model(text, *, opset=17, ir=8, domains=None, **constants):
+    """Parse `(inputs) => (outputs) { nodes }`. Each node is named after its first output.
+
+    Among the constants, Python floats become float32 and ints int64.
+    """
+    imports = ", ".join(
+        f'"{domain}": {version}' for domain, version in {"": opset, **(domains or {})}.items()
+    )
+    proto = onnx.parser.parse_model(f"<ir_version: {ir}, opset_import: [{imports}]> test {text}")
+    for graph in graphs(proto.graph):
+        for node in graph.node:
+            node.name = node.output[0]
+    for name, value in constants.items():
+        array = np.asarray(value)
+        if not isinstance(value, np.ndarray | np.generic) and array.dtype.kind == "f":
+            array = array.astype(np.float32)
+        proto.graph.initializer.append(numpy_helper.from_array(array, name))
+    return proto
+
+
+def run(proto, feed, *, optimized=False):
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    if not optimized:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return ort.InferenceSession(proto.SerializeToString(), options).run(None, feed)
+
+
+def feed_for(proto, sizes, seed=0):
+    """Random inputs. `sizes` holds dims by name, and inputs that must not be random; other dims are 5."""
+    rng, defaults, feed = np.random.default_rng(seed), {t.name for t in proto.graph.initializer}, {}
+    for info in proto.graph.input:
+        tensor = info.type.tensor_type
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        shape = [
+            d.dim_value if d.HasField("dim_value") else sizes.get(d.dim_param, 5) for d in tensor.shape.dim
+        ]
+        if info.name in sizes:
+            feed[info.name] = np.asarray(sizes[info.name], dtype)
+        elif info.name not in defaults:
+            data = rng.standard_normal(shape) * 2
+            feed[info.name] = np.asarray(data > 0 if dtype.kind == "b" else data).astype(dtype)
+    return feed
+
+
+def assert_same(want, got, tolerance=2e-5):
+    """Equal to within a share of each output's largest value; exactly, where they are not floats."""
+    for a, b in zip(want, got, strict=True):
+        if not isinstance(a, np.ndarray):
+            assert_same(a, b, tolerance) if isinstance(a, list) else np.testing.assert_equal(b, a)
+            continue
+        assert (b.dtype, b.shape) == (a.dtype, a.shape)
+        if a.dtype.kind != "f":
+            np.testing.assert_array_equal(b, a)
+            continue
+        share = {2: 1e-2, 4: tolerance, 8: 1e-12}[a.dtype.itemsize]
+        np.testing.assert_allclose(b, a, rtol=share, atol=share * np.abs(a[np.isfinite(a)]).max(initial=0))
+
+
+@dataclass
+class Rewritten:
+    proto: onnx.ModelProto
+    journal: Journal
+
+    @property
+    def ops(self):
+        return [node.op_type for node in self.proto.graph.node]
+
+    @property
+    def rules(self):
+        return [rewrite.rule for rewrite in self.journal.rewrites]
+
+    @property
+    def reasons(self):
+        return " | ".join(refusal.reason for refusal in self.journal.refusals.values())
+
+    def node(self, op_type):
+        return next(node for node in self.proto.graph.node if node.op_type == op_type)
+
+    def attribute(self, op_type, name):
+        return helper.get_node_attr_value(self.node(op_type), name)
+
+
+def rewrite(proto, *, choose=None, **options):
+    """Run the pipeline, with no tuning and no proof. `choose` forces choices: {rule: variant, or ""}."""
+    settings = Options(**{"tune": 0, **options})
+    rules = select(catalog(), settings.only, settings.skip)
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job(
+            Source(proto),
+            settings,
+            [r for r in rules if not (choose and r.stage is Stage.FUSE)],
+            RUNTIME,
+            Path(scratch),
+        )
+        driver = Pipeline(job).run(job.converted(job.load()))
+        if choose:
+            driver.run(Stage.CHOICE, choose=lambda site: choose.get(site.rule.name))
+    assert not driver.journal.faults
+    return Rewritten(to_proto(driver.model), driver.journal)
+
+
+def check(
+    text,
+    *,
+    becomes=None,
+    declines=None,
+    options=None,
+    choose=None,
+    sizes=({"N": 1}, {"N": 3}),
+    tolerance=2e-5,
+    **parts,
+):
+    """Rewrite a model, for the portable target unless `options` or `choose` says otherwise.
+
+    The result must be valid, keep its interface, and give the same outputs at each of `sizes`. Its ops must
+    be `becomes`, and some rule's reason for declining must contain `declines`.
+    """
+    before = text if isinstance(text, onnx.ModelProto) else model(text, **parts)
+    after = rewrite(
+        before, choose=choose, **{"target": "ort-cpu" if choose else "portable", **(options or {})}
+    )
+    onnx.checker.check_model(after.proto, full_check=True)
+    assert list(after.proto.graph.output) == list(before.graph.output)
+    assert before.ir_version < 4 or list(after.proto.graph.input) == list(before.graph.input)
+    for seed, size in enumerate(sizes):
+        feed = feed_for(before, size, seed)
+        assert_same(run(before, feed), run(after.proto, feed), tolerance)
+    assert becomes is None or after.ops == becomes
+    assert declines is None or declines in after.reasons
+    return after
