@@ -10,6 +10,7 @@ from onnxopt.precision import precision_for
 from onnxopt.rewrite import Stage
 from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.driver import Driver, Inspector
+from onnxopt.tuner.plan import Tuning
 
 
 class Pipeline:
@@ -18,6 +19,7 @@ class Pipeline:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.precision = precision_for(job)
+        self.tuning: Tuning | None = None
 
     def run(
         self,

@@ -147,7 +147,7 @@ class Reference:
         for nudge in (False, True):
             noise = self._noise(output, nudge=nudge)
             if noise.error and _NOISE_MARGIN * noise.error >= difference.error:
-                return f"the model is ill-conditioned, and disagrees with itself by {noise.error:.1e} at {output}"
+                return f"the model is ill-conditioned: it disagrees with itself by {noise.error:.1e}"
         return None
 
     def _noise(self, output: str, *, nudge: bool) -> Difference:

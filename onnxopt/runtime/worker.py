@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
@@ -85,6 +86,18 @@ def race(
         laps = {index: lap(index, runs) for index in order}
         rounds.append([laps[index] for index in range(len(keys))])
     return rounds
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has held."""
+    if sys.platform == "linux":  # getrusage would count the parent's peak too, which exec does not reset.
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return int(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 def _listen(requests: queue.SimpleQueue[tuple[str, tuple[Any, ...]]]) -> None:

@@ -1,0 +1,19 @@
+"""The memory that a model takes to load and run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxopt.runtime.process import Feed, Runnable, Runtime
+
+
+def peak_megabytes(model: Runnable, feed: Feed, threads: int | None, libraries: Sequence[str] = ()) -> float:
+    """The peak of a fresh process, less what the runtime takes with no model. On Windows it is 0."""
+    with Runtime(libraries) as runtime:
+        idle: int = runtime.call("peak_bytes")
+        with runtime.session(model, optimized=True, threads=threads) as session:
+            # The second run allocates the planned block, beside what the first left in the arena.
+            for _ in range(2):
+                session.run(feed)
+            peak: int = runtime.call("peak_bytes")
+    return (peak - idle) / 1e6
