@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.graph.values import constant
+from onnxopt.graph.values import constant, elements, size
 
 MICROSOFT = "com.microsoft"
 
@@ -107,6 +107,16 @@ def operand(node: Node, name: str, default: Any = None) -> Any:
     else:
         found = default if known is None else known.defaults.get(name, default)
     return list(found) if isinstance(found, tuple) else found
+
+
+def symbolic_operand(node: Node, name: str) -> Any:
+    """As `operand`, for a list of integers that may be computed: each is a Dim, or None if it is unknown."""
+    found = operand(node, name)
+    if found is not DYNAMIC or (known := signature_of(node)) is None:
+        return found
+    value = node.inputs[known.inputs.index(name)]
+    count = None if value is None else size(value)
+    return DYNAMIC if count is None else elements(value) or [None] * count
 
 
 def subgraphs(node: Node) -> list[Graph]:

@@ -9,14 +9,18 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.graph.symbols import Dim as Dim
+
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-# A size, or a symbol for one that is known only at run time. Equal symbols are proven to be equal sizes.
-Dim: TypeAlias = int | str
+# Dims that compare equal are proven to be equal sizes.
 Dims: TypeAlias = tuple[Dim, ...]
 
 FLOAT = ir.DataType.FLOAT
 # Constants up to this many elements are cheap to copy, hash and hand to shape inference.
 SMALL = 1024
+# The tensors that shapes are computed in: their types, and the most elements that they have.
+SHAPE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+SHAPE_SIZED = 64
 
 
 def is_constant(value: Value | None) -> bool:
@@ -39,6 +43,26 @@ def scalar(value: Value | None) -> Any:
     """The number in a constant of one element, or None."""
     array = constant(value) if value is not None and size(value) == 1 else None
     return None if array is None else array.item()
+
+
+def contents(value: Value | None) -> Array | None:
+    """What a small integer or boolean tensor holds, be it constant or computed from shapes.
+
+    The elements are objects: each is a Dim, or None where it is unknown.
+    """
+    if value is None:
+        return None
+    if value.const_value is None:
+        return cast(Array | None, value.meta.get("contents"))
+    is_shape_like = value.dtype in SHAPE_TYPES and value.const_value.size <= SHAPE_SIZED
+    array = constant(value) if is_shape_like else None
+    return None if array is None else array.astype(object)
+
+
+def elements(value: Value | None) -> list[Dim | None] | None:
+    """The contents, as a flat list."""
+    array = contents(value)
+    return None if array is None else list(array.flat)
 
 
 def stored_bytes(value: Value) -> int:

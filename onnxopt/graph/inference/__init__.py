@@ -1,0 +1,74 @@
+"""Types, dims and the contents of shape tensors, one node at a time.
+
+All that is found holds for every input that the model accepts, so it stays true as the graph is rewritten.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from onnx_ir import Graph, Node, Value
+
+from onnxopt.graph.inference.control import infer_control_flow
+from onnxopt.graph.inference.facts import UNKNOWN, Inferred, overlay
+from onnxopt.graph.inference.formulas import by_formula
+from onnxopt.graph.inference.microsoft import by_runtime_definition
+from onnxopt.graph.inference.schemas import by_schema, type_proto
+from onnxopt.graph.inference.shape_tensors import computed_contents
+from onnxopt.graph.nodes import subgraphs
+from onnxopt.graph.symbols import is_unwieldy, new_symbol
+from onnxopt.graph.values import Array, dims, elements, set_dims
+
+__all__ = ["forget", "infer", "infer_graph", "new_symbol", "type_proto"]
+
+
+def infer_graph(graph: Graph) -> None:
+    for node in graph:
+        infer(node)
+
+
+def infer(node: Node) -> list[Value]:
+    """Bring the node's outputs up to date, and return those about which more is known now."""
+    if subgraphs(node):
+        results = infer_control_flow(node, infer_graph, forget)
+    else:
+        results = by_schema(node) or by_runtime_definition(node)
+        if shapes := by_formula(node):
+            pairs = itertools.zip_longest(results or [UNKNOWN] * len(shapes), shapes[: len(node.outputs)])
+            results = [(value_type, overlay(found, shape)) for (value_type, found), shape in pairs]
+    changed = [value for value, result in zip(node.outputs, results, strict=False) if _learn(value, result)]
+    for value, array in zip(node.outputs, computed_contents(node), strict=False):
+        if _learn_contents(value, array) and value not in changed:
+            changed.append(value)
+    return changed
+
+
+def forget(graph: Graph) -> None:
+    """Drop what was inferred about a graph's inner values, as its inputs are about to change their dims."""
+    for node in graph:
+        for value in node.outputs:
+            set_dims(value, None)
+            value.meta.pop("contents", None)
+        for body in subgraphs(node):
+            for formal in body.inputs:
+                set_dims(formal, None)
+            forget(body)
+
+
+def _learn(value: Value, result: Inferred) -> bool:
+    """What was proven before stays true, and fills the gaps of what is found now."""
+    value_type, found = result
+    before = (value.type, dims(value))
+    value.type = value_type or value.type
+    if found is not None and tuple(found) != before[1]:
+        usable = [None if dim is None or is_unwieldy(dim) else dim for dim in found]
+        set_dims(value, [new_symbol() if dim is None else dim for dim in overlay(before[1], usable) or ()])
+    return before != (value.type, dims(value))
+
+
+def _learn_contents(value: Value, found: Array) -> bool:
+    before = elements(value)
+    if before is not None and len(before) == found.size:
+        found.flat[:] = overlay(before, list(found.flat))
+    value.meta["contents"] = found
+    return before != elements(value)

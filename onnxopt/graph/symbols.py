@@ -1,0 +1,175 @@
+"""Sizes that are known only at run time, as polynomials with whole coefficients.
+
+Each has one normal form, so `==` is a proof of equality. What is no polynomial (a rounded quotient, a
+minimum, a broadcast) becomes an atom, which is the same atom whenever its arguments are the same.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TypeAlias
+
+# The numbers of the atoms that are multiplied, in order. Every atom is a size, and so never negative.
+Monomial: TypeAlias = tuple[int, ...]
+Dim: TypeAlias = "int | Symbolic"
+
+# Beyond this many factors, an expression costs more than it is likely to prove.
+_MOST_FACTORS = 32
+_atoms = itertools.count()
+
+
+class Symbolic:
+    """A polynomial that is not constant. Arithmetic gives a plain int wherever the symbols cancel."""
+
+    __slots__ = ("_hash", "terms")
+
+    def __init__(self, terms: Mapping[Monomial, int]) -> None:
+        self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Symbolic) and self.terms == other.terms
+
+    def __repr__(self) -> str:
+        products = (
+            [str(n)] * (n != 1 or not m) + [f"#{a}" for a in m] for m, n in sorted(self.terms.items())
+        )
+        return "+".join(map("*".join, products))
+
+    def __int__(self) -> int:
+        raise TypeError(f"{self} is known only at run time")
+
+    def __add__(self, other: Dim) -> Dim:
+        return _collect((*self.terms.items(), *_terms(other).items()))
+
+    def __mul__(self, other: Dim) -> Dim:
+        pairs = itertools.product(self.terms.items(), _terms(other).items())
+        return _collect((tuple(sorted(a + b)), m * n) for (a, m), (b, n) in pairs)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, divisor: int) -> Dim:
+        """Rounded down, for a positive divisor."""
+        common = math.gcd(divisor, *(n for monomial, n in self.terms.items() if monomial))
+        whole = _collect((monomial, n // divisor) for monomial, n in self.terms.items())
+        rest = _collect((monomial, n % divisor // common) for monomial, n in self.terms.items())
+        return whole if isinstance(rest, int) else whole + function_of("floor", rest, divisor // common)
+
+
+def _terms(dim: Dim) -> Mapping[Monomial, int]:
+    return dim.terms if isinstance(dim, Symbolic) else {(): int(dim)}
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    sums: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        sums[monomial] = sums.get(monomial, 0) + coefficient
+    sums = {monomial: coefficient for monomial, coefficient in sums.items() if coefficient}
+    return Symbolic(sums) if any(sums) else sums.get((), 0)
+
+
+def new_symbol() -> Symbolic:
+    """A size that is equal to no other, as far as anyone knows."""
+    return Symbolic({(next(_atoms),): 1})
+
+
+_definitions: dict[Dim, tuple[str, tuple[Hashable, ...]]] = {}
+
+
+@functools.cache
+def function_of(name: str, *arguments: Hashable) -> Symbolic:
+    """A size that depends on nothing but the arguments."""
+    symbol = new_symbol()
+    _definitions[symbol] = (name, arguments)
+    return symbol
+
+
+def _operands(dim: Dim, name: str) -> list[Dim]:
+    """What `dim` is the minimum, maximum or broadcast of: just itself, if it is no such thing."""
+    function, arguments = _definitions.get(dim, ("", ()))
+    return [item for item in arguments if isinstance(item, int | Symbolic)] if function == name else [dim]
+
+
+def age(dim: Dim) -> list[tuple[Monomial, int]]:
+    """A sort key: numbers come first, and then the sizes that were met earliest."""
+    return sorted(_terms(dim).items(), reverse=True)
+
+
+def is_unwieldy(dim: Dim) -> bool:
+    return isinstance(dim, Symbolic) and sum(map(len, dim.terms)) > _MOST_FACTORS
+
+
+def product(factors: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for factor in factors:
+        result *= factor
+    return result
+
+
+def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """The result of a division that leaves no remainder at any size, or None."""
+
+    def leading(dim: Dim) -> tuple[Monomial, int]:
+        return max(_terms(dim).items(), key=lambda term: (len(term[0]), term[0]))
+
+    result: Dim = 0
+    atoms, unit = leading(divisor)
+    while unit and dividend != 0:
+        monomial, coefficient = leading(dividend)
+        if coefficient % unit or any(monomial.count(atom) < atoms.count(atom) for atom in atoms):
+            return None
+        left = list(monomial)
+        for atom in atoms:
+            left.remove(atom)
+        step = _collect([(tuple(left), coefficient // unit)])
+        result, dividend = result + step, dividend - step * divisor
+    return result if unit else None
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether a ≤ b at every size."""
+    pairs = itertools.product({a, *_operands(a, "min")}, {b, *_operands(b, "max")})
+    return any(min(_terms(high - low).values()) >= 0 for low, high in pairs)
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    """Of two numbers that are not negative."""
+    return a if at_most(a, b) else b if at_most(b, a) else function_of("min", *sorted((a, b), key=age))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    """Of two numbers, one of which is not negative."""
+    return b if at_most(a, b) else a if at_most(b, a) else function_of("max", *sorted((a, b), key=age))
+
+
+def broadcast(sizes: Iterable[Dim]) -> Dim:
+    """The size that results where these are broadcast against each other. Any symbol may stand for 1."""
+    distinct = {size for size in sizes if size != 1}
+    if len(distinct) < 2:
+        return distinct.pop() if distinct else 1
+    parts = {part for size in distinct for part in _operands(size, "broadcast")}
+    ordered = [part for part in sorted(parts, key=age) if not _is_capped(part, parts)]
+    if isinstance(ordered[0], int) or len(ordered) == 1:
+        return ordered[0]
+    return function_of("broadcast", *ordered) if len(ordered) <= _MOST_FACTORS else new_symbol()
+
+
+def _is_capped(size: Dim, others: set[Dim]) -> bool:
+    """min(512, n) is 1 only where n is, so it never enlarges n, nor does n enlarge it."""
+    cap, *rest = _operands(size, "min")
+    return isinstance(cap, int) and cap > 1 and any(other in others for other in rest)
