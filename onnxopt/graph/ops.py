@@ -35,10 +35,10 @@ SOFTMAXES = _ops("Hardmax LogSoftmax Softmax")
 POOLS = _ops("AveragePool LpPool MaxPool")
 GLOBAL_POOLS = _ops("GlobalAveragePool GlobalLpPool GlobalMaxPool")
 CONVOLUTIONS = _ops("Conv com.microsoft.FusedConv")
-QUANTIZERS = _ops(
-    "DequantizeLinear DynamicQuantizeLinear QuantizeLinear "
-    "com.microsoft.DequantizeLinear com.microsoft.QuantizeLinear"
-)
+RESIZES = _ops("Resize Upsample")
+QUANTIZE = _ops("QuantizeLinear com.microsoft.QuantizeLinear")
+DEQUANTIZE = _ops("DequantizeLinear com.microsoft.DequantizeLinear")
+QUANTIZERS = QUANTIZE | DEQUANTIZE | {"DynamicQuantizeLinear"}
 RANDOM = _ops("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 # The result is a position, which flips when two floats are nearly tied.
 SELECTIONS = _ops("ArgMax ArgMin TopK")
