@@ -6,7 +6,6 @@ through a graph asks here.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
@@ -14,7 +13,8 @@ from onnx_ir import Node
 
 from onnxopt.graph.nodes import DYNAMIC, Dynamic, input_at, kind, operand, opset_of
 from onnxopt.graph.ops import BROADCASTING, CONVOLUTIONS, GLOBAL_POOLS, POOLS, REDUCTIONS, SOFTMAXES, UNARY
-from onnxopt.graph.values import Dims, dims, rank, size, static_dim
+from onnxopt.graph.symbols import product
+from onnxopt.graph.values import dims, rank, size, static_dim
 
 # For each input, its axis that runs along the lanes, or None if all lanes share it. An axis whose size is
 # symbolic, and is not the output's own symbol, may turn out to be 1 and be broadcast.
@@ -247,15 +247,12 @@ def _reshape(node: Node, axis: int, _count: int) -> _Sources:
     if source is None or result is None:
         return None
     for at in (at for at, dim in enumerate(source) if dim == result[axis]):
-        if _same_count(source[:at], result[:axis]) or _same_count(source[at + 1 :], result[axis + 1 :]):
+        if any(
+            product(a) == product(b)
+            for a, b in [(source[:at], result[:axis]), (source[at + 1 :], result[axis + 1 :])]
+        ):
             return {0: at}
     return None
-
-
-def _same_count(left: Dims, right: Dims) -> bool:
-    numbers = [math.prod(dim for dim in side if isinstance(dim, int)) for side in (left, right)]
-    symbols = [sorted(dim for dim in side if isinstance(dim, str)) for side in (left, right)]
-    return numbers[0] == numbers[1] and symbols[0] == symbols[1]
 
 
 @_entry("Transpose")
