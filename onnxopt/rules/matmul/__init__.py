@@ -1,0 +1,1 @@
+"""Matrix products in their plainest form, with their scales inside the weights."""

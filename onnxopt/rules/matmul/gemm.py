@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import input_at, kind, operand
+from onnxopt.graph.ops import QUANTIZERS, RESHAPES
+from onnxopt.graph.values import broadcasts_into, constant, dims, is_constant, is_float, only_reader, rank
+from onnxopt.rewrite import Builder, Declined, Outcome, const, op, rule
+
+
+@rule(op("Add", op("MatMul", "a", "b", name="product"), "c"))
+def matmul_add_as_gemm(g: Builder, product: Node, a: Value, b: Value, c: Value) -> Outcome:
+    """MatMul(a, b) + c = Gemm(a, b, c), for matrices."""
+    shape = dims(c)
+    if not rank(a) == rank(b) == 2 or not is_float(a) or shape is None or c is product.outputs[0]:
+        return None
+    if not broadcasts_into(shape, dims(product.outputs[0])):
+        return Declined("the addend may be larger than the product, and Gemm's cannot be")
+    if any(kind(value.producer()) in QUANTIZERS for value in (a, b)):
+        return Declined("the MatMul is quantized, and runtimes would no longer see that")
+    return g.replace(g.op("Gemm", a, b, c, like=product))
+
+
+@rule(
+    op("Gemm", op("Transpose", "x", name="turn"), name="gemm"),
+    op("Gemm", None, op("Transpose", "x", name="turn"), name="gemm"),
+)
+def transpose_into_gemm(g: Builder, gemm: Node, turn: Node, x: Value) -> Outcome:
+    """Gemm(Transpose(a), b) = Gemm(a, b, transA=1), and likewise for b."""
+    if operand(turn, "perm", [1, 0]) != [1, 0] or kind(x.producer()) in QUANTIZERS:
+        return None
+    inputs, flags = list(gemm.inputs), {}
+    for index, flag in enumerate(("transA", "transB")):
+        if inputs[index] is turn.outputs[0]:
+            inputs[index], flags[flag] = x, int(not operand(gemm, flag))
+    return g.replace(g.op("Gemm", *inputs, like=gemm, **flags))
+
+
+@rule(op({"Gemm", "MatMul"}, op(RESHAPES, "x", name="flatten"), const("w"), name="product"))
+def unflatten_product(g: Builder, product: Node, flatten: Node, x: Value, w: Value) -> Outcome:
+    """Reshape(Gemm(Reshape(x, [−1, K]), w, b), [..., N]) = MatMul(x, w) + b
+
+    MatMul takes any leading axes, so the Reshapes and the arithmetic on their dims are not needed.
+    """
+    restore, bias, source, matrix = only_reader(product.outputs[0]), input_at(product, 2), dims(x), dims(w)
+    if restore is None or kind(restore) not in RESHAPES or not source or matrix is None or len(matrix) != 2:
+        return None
+    depth, width = matrix[::-1] if operand(product, "transB") else matrix
+    if source[-1] != depth or dims(restore.outputs[0]) != (*source[:-1], width) or operand(product, "transA"):
+        return None
+    if operand(product, "alpha", 1) != 1 or (bias is not None and operand(product, "beta") != 1):
+        return None
+    if bias is not None and (dims(bias) not in ((), (1,), (width,)) or not is_constant(bias)):
+        return Declined("the addend is not one constant for each column")
+    weight = constant(w) if operand(product, "transB") else None
+    result = g.op("MatMul", x, w if weight is None else weight.T)
+    g.consume(product, restore)
+    return g.replace_values({restore.outputs[0]: result if bias is None else g.op("Add", result, bias)})

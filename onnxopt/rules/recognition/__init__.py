@@ -1,0 +1,1 @@
+"""Activations and norms that exporters spell out, recognized by what they compute."""

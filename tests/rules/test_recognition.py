@@ -1,0 +1,189 @@
+import numpy as np
+import pytest
+
+from tests.kit import check, rewrite, weights
+
+NUMBERS = {"half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "zero": 0.0, "eps": 1e-3, "cubic": 0.044715}
+NUMBERS |= {"root2": 2**0.5, "rroot2": 0.5**0.5, "slope": (2 / np.pi) ** 0.5, "eighth": 0.125, "mhalf": -0.5}
+ORT = {"target": "ort-cpu"}
+
+
+def recognized(body, shape="N,4,8", *, dtype="float", outputs="", **parts):
+    parts = {**NUMBERS, "gamma": 1 + weights(8), "beta": weights(8, seed=1), "last": [-1], **parts}
+    if dtype == "double":
+        parts = {k: np.float64(v) if isinstance(v, float) else v for k, v in parts.items()}
+    result = check(f"({dtype}[{shape}] x) => ({dtype}[{shape}] y {outputs}) {{ {body} }}", **parts)
+    assert rewrite(result.proto, **{"target": "portable", **parts.get("options", {})}).ops == result.ops
+    return result
+
+
+ERF = {
+    "torch": "u = Div(x, root2) e = Erf(u) a = Add(e, one) m = Mul(x, a) y = Mul(m, half)",
+    "keras": "h = Mul(half, x) u = Mul(x, rroot2) e = Erf(u) a = Add(one, e) y = Mul(h, a)",
+    "jax": "n = Neg(x) u = Mul(n, rroot2) e = Erf(u) a = Sub(one, e) h = Mul(x, half) y = Mul(h, a)",
+    "multiplied out": "h = Div(x, two) u = Div(x, root2) e = Erf(u) m = Mul(h, e) y = Add(h, m)",
+}
+TANH_END = "s = Add(x, c) u = Mul(slope, s) t = Tanh(u) a = Add(one, t) h = Mul(half, a) y = Mul(x, h)"
+TANH = {
+    "torch": f"p = Pow(x, three) c = Mul(p, cubic) {TANH_END}",
+    "jax": f"k = Mul(cubic, x) q = Mul(x, k) c = Mul(x, q) {TANH_END}",
+}
+
+
+@pytest.mark.parametrize("body", [*ERF.values(), *TANH.values()])
+def test_gelu(body):
+    recognized(body, opset=20, becomes=["Gelu"])
+    recognized(body, options=ORT, becomes=["FastGelu" if "Tanh" in body else "Gelu"])
+
+
+def test_long_gelu_is_respelled_where_there_is_no_op():
+    recognized(ERF["jax"], becomes=["Div", "Erf", "Add", "Mul", "Mul"])
+    assert len(recognized(TANH["jax"]).ops) == 8
+
+
+def test_gelu_keeps_another_factor():
+    recognized(ERF["torch"].replace("half", "three"), opset=20, becomes=["Gelu", "Mul"])
+
+
+@pytest.mark.parametrize(
+    ("body", "change"),
+    [(ERF["torch"], {"root2": 1.414}), (ERF["torch"], {"one": 1.1}), (TANH["torch"], {"cubic": 0.045})],
+)
+def test_near_misses_are_no_gelu(body, change):
+    assert "Gelu" not in recognized(body, opset=20, **change).ops
+
+
+def test_gelu_with_an_inner_output_stays():
+    recognized(ERF["torch"], opset=20, outputs=", float[N,4,8] e", declines="e is an output")
+
+
+def test_constant_that_adds_an_axis_is_no_gelu():
+    text = f"(float[N] x) => (float[1,N] y) {{ {ERF['torch']} }}"
+    assert "Gelu" not in check(text, opset=20, **NUMBERS | {"one": [[1.0]]}).ops
+
+
+def test_float64_gelu_stays():
+    assert "Tanh" in recognized(TANH["torch"], dtype="double", opset=20, options=ORT).ops
+
+
+def test_silu():
+    body = "k = Mul(x, three) s = Sigmoid(k) y = Mul(s, x)"
+    assert recognized(body, opset=24, becomes=["Swish"]).attribute("Swish", "alpha") == 3
+    recognized(body, opset=24, options=ORT, becomes=["QuickGelu"])
+    recognized(body, becomes=["Mul", "Sigmoid", "Mul"])
+    recognized("n = Neg(x) e = Exp(n) a = Add(one, e) y = Div(x, a)", becomes=["Sigmoid", "Mul"])
+    assert "Exp" in recognized("n = Neg(x) e = Exp(n) a = Add(two, e) y = Div(x, a)").ops
+
+
+def test_hard_swish():
+    body = "h = HardSigmoid<alpha=0.16666667>(x) y = Mul(x, h)"
+    recognized(body, becomes=["HardSwish"])
+    recognized(body, opset=13, becomes=["HardSigmoid", "Mul"])
+    recognized("h = HardSigmoid(x) y = Mul(x, h)", becomes=["HardSigmoid", "Mul"])
+
+
+def torch_norm(axes="-1", x="x", y="y"):
+    return f"""m = ReduceMean<axes=[{axes}]>({x}) d = Sub({x}, m) p = Pow(d, two) v = ReduceMean<axes=[{axes}]>(p)
+        e = Add(v, eps) r = Sqrt(e) n = Div(d, r) s = Mul(n, gamma) {y} = Add(s, beta)"""
+
+
+def keras_norm(mean="ReduceMean<axes=[-1]>({})", x="x", y="y"):
+    return f"""m = {mean.format(x)} d = Sub({x}, m) p = Mul(d, d) v = {mean.format("p")}
+        e = Add(v, eps) r = Sqrt(e) i = Reciprocal(r) k = Mul(i, gamma)
+        a = Mul({x}, k) b = Mul(m, k) c = Sub(beta, b) {y} = Add(a, c)"""
+
+
+JAX_NORM = """t = ReduceSum<keepdims=0>(x, last) m = Mul(t, eighth) q = Mul(x, x)
+    u = ReduceSum<keepdims=0>(q, last) w = Mul(u, eighth) mm = Mul(m, m) f = Sub(w, mm) v = Max(zero, f)
+    vk = Unsqueeze(v, last) e = Add(vk, eps) i = Pow(e, mhalf) k = Mul(i, gamma)
+    mk = Unsqueeze(m, last) d = Sub(x, mk) s = Mul(d, k) y = Add(s, beta)"""
+RMS = """p = Pow(x, two) v = ReduceMean(p, last) e = Add(v, eps) r = Sqrt(e) i = Div(one, r)
+    n = Mul(x, i) y = Mul(gamma, n)"""
+
+
+@pytest.mark.parametrize("body", [torch_norm(), keras_norm(), JAX_NORM])
+def test_layer_norm(body):
+    result = recognized(body, becomes=["LayerNormalization"])
+    assert result.attribute("LayerNormalization", "epsilon") == pytest.approx(1e-3)
+    assert len(recognized(body, opset=15).ops) == 9
+
+
+def test_layer_norm_over_channels():
+    vectors = {"gamma": weights(4, 1), "beta": weights(4, 1, seed=1)}
+    recognized(torch_norm("1"), **vectors, becomes=["Transpose", "LayerNormalization", "Transpose"])
+
+
+def test_unbiased_variance():
+    body = torch_norm().replace("e = Add(v, eps)", "b = Mul(v, bessel) e = Add(b, eps)")
+    recognized(body, bessel=8 / 7, becomes=["LayerNormalization"])
+
+
+def test_rms_norm():
+    recognized(RMS, opset=23, ir=11, becomes=["RMSNormalization"])
+    recognized(RMS, opset=18, becomes=["Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul"])
+
+
+def test_instance_norm():
+    vectors = {"gamma": weights(1, 4, 1, 1), "beta": weights(4, 1, 1)}
+    recognized(keras_norm("GlobalAveragePool({})"), "N,4,H,W", **vectors, becomes=["InstanceNormalization"])
+    last = ["Transpose", "InstanceNormalization", "Transpose"]
+    recognized(torch_norm("1,2"), "N,H,W,8", opset=11, becomes=last)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        torch_norm().replace("v = ReduceMean<axes=[-1]>", "v = ReduceMean<axes=[0]>"),
+        torch_norm().replace("Div(d, r)", "Div(x, r)"),
+        torch_norm().replace("e = Add(v, eps) r = Sqrt(e)", "e = Sqrt(v) r = Add(e, eps)"),
+        torch_norm().replace("axes=[-1]", "axes=[-1], keepdims=0"),
+        JAX_NORM.replace("Unsqueeze(m, last)", "Unsqueeze(m, first)"),
+        JAX_NORM.replace("Max(zero, f)", "Max(two, f)"),
+    ],
+)
+def test_near_misses_are_no_norm(body):
+    assert "LayerNormalization" not in recognized(body, "8,8", first=[0]).ops
+
+
+def test_norm_of_unknown_width_or_float64_stays():
+    recognized(torch_norm(), "N,W", gamma=2.0, beta=1.0, declines="no op for a norm")
+    recognized(torch_norm(), dtype="double", gamma=2.0, beta=1.0, declines="no op for a norm")
+
+
+def test_norm_stops_at_a_value_that_is_needed():
+    recognized(torch_norm(), outputs=", float[N,4,8] s", becomes=["LayerNormalization", "Add"])
+
+
+def test_scale_and_shift_join_a_norm():
+    body = "n = LayerNormalization(x, gamma) s = Mul(n, k) y = Add(s, beta)"
+    recognized(body, k=weights(8, seed=3), becomes=["LayerNormalization"])
+    recognized(body, k=weights(4, 1), becomes=["LayerNormalization", "Mul", "Add"])
+
+
+TORCH_GROUPS = """g = Reshape(x, split) n = InstanceNormalization(g, ones, zeros) b = Reshape(n, join)
+    s = Mul(b, gamma) y = Add(s, beta)"""
+
+
+def test_group_norm():
+    parts = {"split": [0, 2, -1], "join": [0, 6, 3, 5], "ones": [1.0, 2.0], "zeros": [0.0, 0.5], "ir": 10}
+    parts |= {"gamma": weights(6, 1, 1), "beta": weights(6, 1, 1, seed=1)}
+    recognized(TORCH_GROUPS, "N,6,3,5", opset=21, **parts, becomes=["GroupNormalization"])
+    assert "GroupNormalization" not in recognized(TORCH_GROUPS, "N,6,3,5", opset=18, **parts).ops
+    parts["split"], parts["join"] = [0, 2, -1], [0, 3, 6, 5]
+    parts["gamma"] = parts["beta"] = weights(3, 1, 1)
+    assert "GroupNormalization" not in recognized(TORCH_GROUPS, "N,3,6,5", opset=21, **parts).ops
+
+
+def test_group_norm_with_channels_last():
+    body = f"g = Reshape(x, split) {keras_norm('ReduceMean({}, axes)', 'g', 'z')} y = Reshape(z, join)"
+    parts = {"split": [0, 3, 5, 2, 4], "join": [0, 3, 5, 8], "axes": [1, 2, 4], "ir": 10, "opset": 21}
+    parts |= {"gamma": weights(2, 4), "beta": weights(2, 4, seed=1)}
+    recognized(body, "N,3,5,8", **parts, becomes=["Transpose", "GroupNormalization", "Transpose"])
+
+
+def test_softmax():
+    body = """m = ReduceMax<axes=[1], keepdims=0>(x) f = Max(lowest, m) k = Unsqueeze(f, axis) d = Sub(x, k)
+        e = Exp(d) t = ReduceSum(e, over) y = Div(e, t)"""
+    recognized(body, "8,8,8", lowest=-np.inf, axis=[1], over=[1], becomes=["Softmax"])
+    assert "Exp" in recognized(body, "8,8,8", lowest=-np.inf, axis=[1], over=[2]).ops
+    assert "Exp" in recognized(body, "8,8,8", lowest=-np.inf, axis=[2], over=[1]).ops
