@@ -69,6 +69,20 @@ class Options:
         if not self.tune_seconds >= 0:
             raise BadInput(f"--tune takes a number of seconds, 0 or more, not {self.tune}.")
 
+        for flag, is_given, needed, is_met in (
+            ("--batch-size", self.batch_size is not None, "--broadcast NAME", self.broadcast),
+            ("--broadcast-fp16", self.broadcast_fp16, "--broadcast NAME", self.broadcast),
+            ("--max-error", self.max_error is not None, "a --precision below fp32", self.precision != "fp32"),
+            ("--keep-fp32", self.keep_fp32, "a --precision below fp32", self.precision != "fp32"),
+            ("--require-fp16", self.require_fp16, "--precision fp16", self.precision.startswith("fp16")),
+            ("--metric", self.metric is not None, "--precision int8", self.precision == "int8"),
+            ("--plan", self.plan is not None, "--target ort-cpu and no fp16", self.for_onnxruntime),
+        ):
+            if is_given and not is_met:
+                raise BadInput(f"{flag} has no meaning without {needed}.")
+        if self.max_error is not None and not self.max_error > 0:
+            raise BadInput(f"--max-error must be above 0, not {self.max_error}.")
+
     @property
     def tune_seconds(self) -> float:
         return _TUNE_SECONDS.get(self.precision, 30.0) if self.tune is None else self.tune

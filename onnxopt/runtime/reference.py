@@ -81,13 +81,15 @@ class Reference:
         except RunFailed as failure:
             self.failure, self.trials = str(failure), []
 
-    def check(self, source: Source, model: Model, tolerance: Tolerance) -> Verdict:
+    def check(
+        self, source: Source, model: Model, tolerance: Tolerance, levels: Sequence[bool] = (False, True)
+    ) -> Verdict:
         """Compare another model, with the runtime's optimizations off and then on."""
         error, notes = 0.0, []
         feeds = [self.adapter.feed(trial.feed) for trial in self.trials]
         wanted = [self.adapter.outputs(trial.outputs) for trial in self.trials]
         probes = find_probes(model, self._fragility.deciding)
-        for optimized in (False, True):
+        for optimized in levels:
             level = f"with the runtime's optimizations {'on' if optimized else 'off'}"
             # More outputs would change what the runtime fuses, and so what is checked.
             candidate = runnable(source, Probes(is_random=probes.is_random) if optimized else probes)
