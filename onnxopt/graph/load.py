@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import mmap
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,13 +15,14 @@ from onnx_ir import Graph, Node, Value
 from onnxopt.errors import BadInput
 from onnxopt.graph.carried import Carried
 from onnxopt.graph.inference import infer_graph, new_symbol
+from onnxopt.graph.mapped import MappedTensor
 from onnxopt.graph.model import Model, defined_in
-from onnxopt.graph.nodes import given_inputs, kind, signature_of, subgraphs
-from onnxopt.graph.protos import graphs, tensors
+from onnxopt.graph.nodes import given_inputs, kind, nested, signature_of, subgraphs
+from onnxopt.graph.protos import graphs
 from onnxopt.graph.source import Source
 from onnxopt.graph.values import graph_of, is_tensor, name_of, new_constant, set_dims
 
-OLDEST_OPSET = 7
+_OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
 
 # onnx-ir warns of faults that we report ourselves.
 logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)
@@ -28,11 +30,6 @@ logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)
 
 def load(source: Source, *, freeze_initializers: bool = False, keep: Sequence[str] = ()) -> Model:
     model = _deserialize(source)
-    if 0 < model.opset < OLDEST_OPSET or model.opset > onnx.defs.onnx_opset_version():
-        raise BadInput(
-            f"{source.label} uses opset {model.opset}, and onnxopt reads opsets {OLDEST_OPSET} to "
-            f"{onnx.defs.onnx_opset_version()}. Export it with one of those, or upgrade the onnx package."
-        )
     # Before IR 4 every initializer had to be listed as an input, and none could be overridden.
     if freeze_initializers or model.ir.ir_version < 4:
         model.graph.inputs[:] = [value for value in model.graph.inputs if value.const_value is None]
@@ -54,18 +51,7 @@ def load(source: Source, *, freeze_initializers: bool = False, keep: Sequence[st
 
 
 def _deserialize(source: Source) -> Model:
-    proto = source.read()
-    if proto.training_info:
-        raise BadInput(f"{source.label} holds a training graph. Export it for inference.")
-    external = [tensor for tensor in tensors(proto) if tensor.data_location == tensor.EXTERNAL]
-    own_bytes = source.given.stat().st_size if isinstance(source.given, Path) else proto.ByteSize()
-    stored_bytes = own_bytes + sum(path.stat().st_size for path in source.data_files(proto))
-    folders = {}
-    for tensor in external:
-        # The Hugging Face cache links each file to a blob in another folder.
-        path = source.data_file(tensor).resolve()
-        folders[path.name] = path.parent
-        next(entry for entry in tensor.external_data if entry.key == "location").value = path.name
+    proto, contents = source.read(), source.contents
     carried = Carried()
     carried.take_from(proto)
     for graph in graphs(proto.graph):
@@ -76,17 +62,28 @@ def _deserialize(source: Source) -> Model:
     for opset in proto.opset_import:
         opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
     try:
-        model = Model(ir.serde.deserialize_model(proto), carried, bool(external), stored_bytes)
+        parsed = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        raise BadInput(f"{source.label} is not a valid ONNX model: {cause}") from None
-    attributes = (attribute.value for node in model.nodes() for attribute in node.attributes.values())
-    for held in (*attributes, *(value.const_value for value in model.values())) if external else ():
-        if isinstance(held, ir.ExternalTensor):
-            held.base_dir = folders[str(held.location)]
-    return model
+        raise BadInput(f"{source.label} is not a valid ONNX model: {cause}. Export it again.") from None
+    if contents.mappings:
+        _map_weights(parsed, contents.mappings)
+    return Model(parsed, carried, contents.has_external_data or None, contents.stored_bytes)
+
+
+def _map_weights(model: ir.Model, files: dict[str, mmap.mmap]) -> None:
+    nodes = [node for body in (model.graph, *model.functions.values()) for node in nested(body)]
+    for graph in (model.graph, *(graph for node in nodes for graph in subgraphs(node))):
+        for value in graph.initializers.values():
+            if isinstance(tensor := value.const_value, ir.ExternalTensor):
+                value.const_value = MappedTensor(files[str(tensor.location)], tensor)
+    for node in nodes:
+        for name, attribute in node.attributes.items():
+            if attribute.type == ir.AttributeType.TENSOR and isinstance(attribute.value, ir.ExternalTensor):
+                tensor = MappedTensor(files[str(attribute.value.location)], attribute.value)
+                node.attributes[name] = ir.AttrTensor(name, tensor, attribute.doc_string)
 
 
 def _name_everything(model: Model) -> None:
@@ -127,14 +124,38 @@ def _require_defined(value: Value, role: str) -> None:
 def _require_well_formed(node: Node) -> None:
     if (known := signature_of(node)) is None:
         return
-    schema = known.schema
-    if not (schema.min_input <= len(node.inputs) <= schema.max_input and node.outputs):
-        raise BadInput(f"The {node.op_type} node {node.name!r} has the wrong number of inputs or outputs.")
+    schema, attributes = known.schema, node.attributes
+    absent = [name for name, value in zip(known.inputs, node.inputs, strict=False) if value is None]
+    if not (
+        schema.min_input <= len(node.inputs) <= schema.max_input
+        and schema.min_output <= len(node.outputs) <= schema.max_output
+    ):
+        problem = "has the wrong number of inputs or outputs"
+    elif names := [name for name in absent if schema.inputs[known.inputs.index(name)].option != _OPTIONAL]:
+        problem = f"lacks its input {names[0]!r}"
+    elif names := [
+        name for name in _required(node.domain, node.op_type, node.version) if name not in attributes
+    ]:
+        problem = f"lacks its attribute {names[0]!r}"
+    elif names := [
+        name for name, a in attributes.items() if known.attribute_types.get(name, a.type) != a.type
+    ]:
+        problem = f"has an attribute {names[0]!r} of the wrong type"
+    else:
+        return
+    raise BadInput(f"The {node.op_type} node {node.name!r} {problem}. Export the model again.")
+
+
+@functools.cache
+def _required(domain: str, op_type: str, version: int) -> list[str]:
+    attributes = onnx.defs.get_schema(op_type, version, domain).attributes
+    return [name for name, attribute in attributes.items() if attribute.required]
 
 
 def _lift_constant(node: Node) -> None:
     attribute, old = next(iter(node.attributes.values()), None), node.outputs[0]
-    if attribute is None or not attribute.name.startswith("value"):
+    known = signature_of(node)
+    if attribute is None or known is None or attribute.name not in known.attribute_types:
         return
     if attribute.name == "value":
         tensor = attribute.as_tensor()

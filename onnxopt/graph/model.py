@@ -38,7 +38,8 @@ class Model:
 
     ir: ir.Model
     carried: Carried
-    external_data: bool
+    # Whether the weights go to a file of their own. None: only if they must.
+    external_data: bool | None
     # The size of the files that it was loaded from.
     stored_bytes: int
     value_names: Names = field(default_factory=Names)

@@ -1,129 +1,158 @@
-"""From a Model to a proto or a file."""
+"""From a Model to a proto or a file. Weights are streamed, and never gathered in memory."""
 
 from __future__ import annotations
 
 import tempfile
-from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
+from onnx_ir import Value
 
 from onnxopt.errors import BadInput
+from onnxopt.graph.formats import file_format, printed
+from onnxopt.graph.mapped import MappedTensor
 from onnxopt.graph.model import Model
-from onnxopt.graph.protos import graphs, tensors
-from onnxopt.graph.source import file_format
-from onnxopt.graph.values import SMALL, Dim, dims, is_tensor, stored_bytes
+from onnxopt.graph.protos import graphs
+from onnxopt.graph.publish import Destination, check_writable
+from onnxopt.graph.serialize import serialize
+from onnxopt.graph.source import Source
+from onnxopt.graph.values import SMALL, name_of, stored_bytes
+from onnxopt.graph.wire import GRAPH, INITIALIZER, LARGE, RAW_DATA, Piece, length_of, refer, spliced
+
+__all__ = ["check_writable", "save", "to_proto", "total_bytes", "write"]
 
 # Protobuf stops at 2 GiB, and the graph itself needs some room.
-_INLINE_LIMIT = 2**31 - 2**27
+INLINE_LIMIT = 2**31 - 2**27
+# A runtime can map a weight that starts on a page, and use vector loads on one that starts on a cache line.
+_PAGE, _CACHE_LINE = 4096, 64
 
 
 def to_proto(model: Model) -> onnx.ModelProto:
     """The model with all its weights in memory."""
-    proto = _serialize(model)
-    held = {value.name: value.const_value for value in model.values()}
-    for tensor in tensors(proto):
-        if tensor.data_location == tensor.EXTERNAL and (external := held.get(tensor.name)) is not None:
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
-            tensor.raw_data = external.tobytes()
-    return proto
+    return serialize(model)
 
 
 def write(model: Model, path: Path) -> list[Path]:
     """Write the model into a folder that holds nothing of value. The model's own file is returned last."""
-    weights = [value for value in model.values() if value.const_value is not None]
-    if not model.external_data and sum(map(stored_bytes, weights)) < _INLINE_LIMIT:
-        onnx.save_model(to_proto(model), path, file_format(path))
-        return [path]
     data = path.with_name(f"{path.name}.data")
-    held = [(value, value.const_value) for value in weights]
     try:
-        ir.external_data.unload_from_model(model.ir, path.parent, data.name, size_threshold_bytes=SMALL)
-        onnx.save_model(_serialize(model), path, file_format(path))
-    finally:
-        for value, tensor in held:
-            value.const_value = tensor
-    return [data, path] if data.exists() else [path]
+        if not (apart := _kept_apart(model)):
+            return [_write(path, _whole(model, path))]
+        return [data, _write(path, _Split(model, apart, data).pieces(path, data.name))]
+    except OSError as error:
+        raise BadInput(f"Cannot write {path}: {error.strerror}. Set TMPDIR to a folder with room.") from None
+
+
+def save(model: Model, path: Path, source: Source | None = None) -> int:
+    """Write the model so that it appears whole or not at all, and return its size in bytes.
+
+    The files of `source` are left alone, unless `path` is the very path that it was read from.
+    """
+    apart = _kept_apart(model)
+    try:
+        destination = Destination.of(path, source, has_data=bool(apart))
+        with tempfile.TemporaryDirectory(prefix=".onnxopt-", dir=destination.model.parent) as staging:
+            folder = Path(staging)
+            if not apart:
+                return destination.publish(_write(folder / "model", _whole(model, path)))
+            split = _Split(model, apart, folder / "weights")
+            return destination.publish_pair(
+                folder / "weights", lambda location: _write(folder / location, split.pieces(path, location))
+            )
+    except OSError as error:
+        raise BadInput(f"Cannot write {path}: {error.strerror}. Make room, or give another path.") from None
 
 
 def total_bytes(model: Model) -> int:
     """The size that the model has in one piece."""
-    tensors = (value.const_value for value in model.values())
-    return _serialize(model).ByteSize() + sum(t.nbytes for t in tensors if isinstance(t, ir.ExternalTensor))
+    return length_of(_pieces(model, _movable(model.graph.initializers.values())))
 
 
-def check_writable(path: Path) -> None:
-    """Fail before the work, and not after it."""
-    if path.is_dir():
-        raise BadInput(f"Cannot write {path}: it is a folder. Give the name of a file.")
-    try:
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise BadInput(f"Cannot write into the folder {path.parent}: {error.strerror}.") from None
-
-
-def save(model: Model, path: Path) -> int:
-    """Write the model so that it appears whole or not at all, and return its size in bytes."""
-    try:
-        with tempfile.TemporaryDirectory(prefix=".onnxopt-", dir=path.parent) as staging:
-            files = write(model, Path(staging, path.name))
-            total = sum(file.stat().st_size for file in files)
-            for file in files:
-                file.replace(path.with_name(file.name))
-    except OSError as error:
-        raise BadInput(f"Cannot write {path}: {error.strerror}.") from None
-    return total
-
-
-def _serialize(model: Model) -> onnx.ModelProto:
-    _declare_shapes(model)
-    proto = ir.serde.serialize_model(model.ir)
-    model.carried.put_into(proto)
-    for graph in graphs(proto.graph):
-        weights = {tensor.name for tensor in graph.initializer}
-        described = [info for info in graph.value_info if info.name not in weights]
-        graph.ClearField("value_info")
-        graph.value_info.extend(described)
-    if proto.ir_version < 4:
-        _list_initializers_as_inputs(proto)
-    return proto
-
-
-def _declare_shapes(model: Model) -> None:
-    """Turn the proven dims of inner values into value_info. The interface stays as it was declared."""
-    declared = [
-        (dim, stated.value)
-        for value in model.graph.inputs
-        for dim, stated in zip(dims(value) or (), value.shape or (), strict=False)
-        if isinstance(stated, ir.SymbolicDim) and stated.value
+def _movable(values: Iterable[Value]) -> list[Value]:
+    """Shape inference reads small constants and lists of sizes, and only from the model's own file."""
+    return [
+        value
+        for value in values
+        if (tensor := value.const_value) is not None
+        and tensor.dtype != ir.DataType.STRING
+        and tensor.nbytes > (LARGE if tensor.dtype == ir.DataType.INT64 and len(tensor.shape) == 1 else SMALL)
     ]
-    # A runtime takes dims of one name to be equal, so a name is passed on only where that is certain.
-    uses = Counter(name for _, name in declared)
-    labels: dict[Dim, str] = {dim: name for dim, name in declared if uses[name] == 1}
-    taken = {str(dim) for value in (*model.graph.inputs, *model.graph.outputs) for dim in value.shape or ()}
-
-    def label(dim: Dim) -> Dim:
-        if not isinstance(dim, int) and dim not in labels:
-            labels[dim] = f"d{len(labels)}"
-            while labels[dim] in taken:
-                labels[dim] += "_"
-        return dim if isinstance(dim, int) else labels[dim]
-
-    for node in model.nodes():
-        for value in node.outputs:
-            proven = dims(value)
-            if proven is not None and is_tensor(value) and not value.is_graph_output():
-                value.shape = ir.Shape(map(label, proven))
 
 
-def _list_initializers_as_inputs(proto: onnx.ModelProto) -> None:
-    """IR 3 demands it. A subgraph's inputs are fixed, so a constant there takes IR 4."""
-    if any(graph.initializer for graph in list(graphs(proto.graph))[1:]):
-        proto.ir_version = 4
-        return
-    for tensor in proto.graph.initializer:
-        proto.graph.input.append(
-            onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+def _kept_apart(model: Model) -> list[Value]:
+    """The weights for the data file."""
+    weights = [value for graph in model.graphs() for value in graph.initializers.values()]
+    total = sum(map(stored_bytes, weights))
+    if total >= INLINE_LIMIT and model.external_data is False:
+        raise BadInput(
+            f"The weights take {total:,} bytes, and one ONNX file holds 2 GiB. Leave out --no-external-data."
         )
+    return _movable(weights) if model.external_data or total >= INLINE_LIMIT else []
+
+
+def _whole(model: Model, path: Path) -> list[Piece]:
+    if file_format(path) != "protobuf":
+        return [printed(serialize(model), path)]
+    return _pieces(model, _movable(model.graph.initializers.values()))
+
+
+def _pieces(model: Model, streamed: Sequence[Value]) -> list[Piece]:
+    """The bytes that protobuf would make of the whole model."""
+    tensors = {name_of(v): v.const_value for v in streamed if v.const_value and not _is_listed(v.const_value)}
+    proto = serialize(model, [value for value in streamed if value.name in tensors])
+    initializers: list[list[Piece]] = []
+    for tensor in proto.graph.initializer:
+        data: list[list[Piece]] = [[tensors[tensor.name]]] if tensor.name in tensors else []
+        if data:
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+        initializers.append(spliced(tensor.SerializeToString(), RAW_DATA, data))
+    proto.graph.ClearField("initializer")
+    graph = spliced(proto.graph.SerializeToString(), INITIALIZER, initializers)
+    proto.ClearField("graph")
+    return spliced(proto.SerializeToString(), GRAPH, [graph])
+
+
+def _is_listed(tensor: ir.TensorProtocol) -> bool:
+    """Whether it came as a list of numbers, which may be shorter than its raw data."""
+    return isinstance(tensor.raw, onnx.TensorProto) and not tensor.raw.HasField("raw_data")
+
+
+class _Split:
+    """A model whose data file is written, but may yet change its name."""
+
+    def __init__(self, model: Model, apart: Sequence[Value], data: Path) -> None:
+        self._proto = serialize(model, apart)
+        self._places: dict[str, tuple[int, int]] = {}
+        with data.open("wb") as file:
+            for value in apart:
+                assert value.const_value is not None
+                length = value.const_value.nbytes
+                file.write(bytes(-file.tell() % (_PAGE if length > 4 * LARGE else _CACHE_LINE)))
+                self._places[name_of(value)] = (file.tell(), length)
+                _emit(file, value.const_value)
+
+    def pieces(self, path: Path, location: str) -> list[Piece]:
+        for graph in graphs(self._proto.graph):
+            for tensor in graph.initializer:
+                if tensor.data_location == tensor.EXTERNAL:
+                    refer(tensor, location, *self._places[tensor.name])
+        is_binary = file_format(path) == "protobuf"
+        return [self._proto.SerializeToString() if is_binary else printed(self._proto, path)]
+
+
+def _write(path: Path, pieces: Iterable[Piece]) -> Path:
+    with path.open("wb") as file:
+        for piece in pieces:
+            _emit(file, piece)
+    return path
+
+
+def _emit(file: BinaryIO, piece: Piece) -> None:
+    if isinstance(piece, MappedTensor):
+        piece.tofile(file)
+    else:  # numpy's own `tofile` does not say why a write failed.
+        file.write(piece if isinstance(piece, bytes | memoryview) else piece.tobytes())

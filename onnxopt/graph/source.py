@@ -1,34 +1,43 @@
-"""Reading a model's file, and saying what is wrong with it."""
+"""A model as the user gave it, and the files that hold its weights."""
 
 from __future__ import annotations
 
-import math
+import functools
+import mmap
+import os
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 import onnx
-import onnx_ir as ir
 
 from onnxopt.errors import BadInput
+from onnxopt.graph.formats import as_text, file_format, parse
+from onnxopt.graph.mapped import map_file
 from onnxopt.graph.protos import tensors
+from onnxopt.graph.validity import bytes_needed, require_sound, require_whole
+from onnxopt.graph.wire import LARGE, refer
 
-_IMPOSTORS = (
-    (0, b"version https://git-lfs", "a Git LFS pointer. Run `git lfs pull` to fetch the model"),
-    (0, b"<", "an HTML or XML page. Download the raw file instead"),
-    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras checkpoint. Export it to ONNX first"),
-    (0, b"\x80", "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export first"),
-    (4, b"TFL3", "a TFLite model. Convert it with tf2onnx first"),
-    (4, b"ORTM", "in ONNX Runtime's .ort format. Give the .onnx file that it was made from"),
-)
+__all__ = ["Source", "file_format"]
+
+# The location of the weights in the model's own file. No file has this name.
+_ITSELF = "\0"
 
 
-def file_format(path: Path) -> str:
-    return onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
+@dataclass(frozen=True)
+class Contents:
+    proto: onnx.ModelProto
+    folder: Path
+    # By their locations in `proto`.
+    mappings: dict[str, mmap.mmap]
+    # Its own, and those of its external data, with every link followed.
+    files: frozenset[Path]
+    has_external_data: bool
+    stored_bytes: int
 
 
 @dataclass(frozen=True)
 class Source:
-    """A model as the user gave it. It can be read any number of times, and is never changed."""
+    """It is parsed and checked once, can be read any number of times, and is never changed."""
 
     given: Path | onnx.ModelProto
 
@@ -38,56 +47,95 @@ class Source:
 
     @property
     def folder(self) -> Path:
-        """Where its external data is."""
-        return self.given.absolute().parent if isinstance(self.given, Path) else Path.cwd()
+        """Where the external data of `read()` is."""
+        return self.contents.folder
 
     def read(self) -> onnx.ModelProto:
-        """A copy of the model, without its external data."""
-        if isinstance(self.given, Path):
-            proto = _parse(self.given)
-        else:
-            proto = onnx.ModelProto()
-            proto.CopyFrom(self.given)
-        if not (proto.graph.output and proto.opset_import):
-            raise BadInput(f"{self.label} has no outputs or no opset: it is cut short, or no ONNX model.")
-        return proto
+        """A copy of the model. Each large weight that lies in a file, even its own, is external data."""
+        return _copy(self.contents.proto)
 
-    def data_file(self, tensor: onnx.TensorProto) -> Path:
-        """The file that holds an external tensor, once it is known to be there, whole and nearby."""
-        info = onnx.external_data_helper.ExternalDataInfo(tensor)
-        location = PureWindowsPath(info.location)  # This flavour reads both kinds of slash.
-        if location.anchor or ".." in location.parts:
+    @functools.cached_property
+    def contents(self) -> Contents:
+        own = self.given if isinstance(self.given, Path) else None
+        proto = parse(self.given, _ITSELF) if isinstance(self.given, Path) else self.given
+        require_sound(proto, self.label)
+        common, rare = tensors(proto)
+        for tensor in (*common, *rare):
+            require_whole(tensor, self.label)
+        if own is None and any(map(_is_external, (*common, *rare))):
+            common, rare = tensors(proto := _copy(proto))
+        places = [(tensor, *_place(tensor)) for tensor in (*common, *rare) if _is_external(tensor)]
+        locations = dict.fromkeys(location for _, location, _ in places)
+        paths = {location: self._find(location) for location in locations}
+        files = frozenset([*paths.values(), *([own.resolve()] if own else [])])
+        folder = Path(os.path.commonpath([path.parent for path in files])) if files else Path.cwd()
+        names = {path: as_text(os.fsencode(path.relative_to(folder).as_posix())) for path in files}
+        sizes = {path: path.stat().st_size for path in files}
+        mappings = {names[path]: map_file(path) for path in dict.fromkeys(paths.values()) if sizes[path]}
+        stored_bytes = sum(sizes.values()) + (0 if own else _size_in_memory(proto, common))
+        for tensor, location, offset in places:
+            path, length = paths[location], bytes_needed(tensor)
+            if sizes[path] < offset + length:
+                raise BadInput(
+                    f"{path} ends before the weight {tensor.name!r} does. Copy or download it again."
+                )
+            refer(tensor, names[path], offset, length)
+        small = (tensor for tensor, _, _ in places if bytes_needed(tensor) <= LARGE)
+        for tensor in filter(_is_external, (*small, *rare)):
+            _bring_in(tensor, mappings)
+        return Contents(proto, folder, mappings, files, bool(paths.keys() - {_ITSELF}), stored_bytes)
+
+    def _find(self, location: str) -> Path:
+        """The file at a location, once it is known to be there and to belong to the model."""
+        home = self.given.absolute() if isinstance(self.given, Path) else Path.cwd() / "model"
+        if location == _ITSELF and isinstance(self.given, Path):
+            return home.resolve()
+        parts = PureWindowsPath(location)  # This flavour reads both kinds of slash.
+        named = home.parent.joinpath(*parts.parts)
+        path = Path(os.path.realpath(named)) if "\0" not in location else named
+        # The Hugging Face cache links the model and its data into one folder of blobs.
+        is_near = path.is_relative_to(home.parent.resolve()) or path.is_relative_to(home.resolve().parent)
+        if parts.anchor or ".." in parts.parts or not is_near:
             raise BadInput(
-                f"The weight {tensor.name!r} is stored at {info.location!r}, outside the model's folder. "
+                f"{self.label} keeps weights at {location!r}, which leads outside the model's folder. "
                 "Save the model again with its data file beside it."
             )
-        path = self.folder.joinpath(*location.parts)
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long.
             raise BadInput(
-                f"{self.label} keeps its weights in {path}, which is missing. Put that file there."
+                f"{self.label} keeps its weights in {named}, which is missing. Put that file there."
             )
-        needed = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
-        if path.stat().st_size < (info.offset or 0) + max(needed, info.length or 0):
-            raise BadInput(f"{path} ends before the weight {tensor.name!r} does. Copy or download it again.")
         return path
 
-    def data_files(self, proto: onnx.ModelProto) -> set[Path]:
-        return {self.data_file(t) for t in tensors(proto) if t.data_location == t.EXTERNAL}
+
+def _copy(proto: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    return copy
 
 
-def _parse(path: Path) -> onnx.ModelProto:
-    try:
-        with path.open("rb") as file:
-            head = file.read(64)
-    except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
-    if not head:
-        raise BadInput(f"{path} is empty. Export or download the model again.")
-    if file_format(path) == "protobuf":
-        for offset, magic, what in _IMPOSTORS:
-            if head.startswith(magic, offset):
-                raise BadInput(f"{path} is no ONNX model: it is {what}.")
-    try:
-        return onnx.load_model(path, file_format(path), load_external_data=False)
-    except Exception as error:  # Each format's parser has errors of its own.
-        raise BadInput(f"{path} is cut short, damaged or no ONNX model: {error}") from None
+def _is_external(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_location == tensor.EXTERNAL
+
+
+def _place(tensor: onnx.TensorProto) -> tuple[str, int]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    offset, length, needed = entries.get("offset", "0"), entries.get("length", "0"), bytes_needed(tensor)
+    if not (entries.get("location") and offset.isdecimal() and length in ("0", str(needed))):
+        raise BadInput(
+            f"The weight {tensor.name!r} takes {needed:,} bytes, but its data is given as {length} bytes at "
+            f"offset {offset} of a file. Export the model again."
+        )
+    return entries["location"], int(offset)
+
+
+def _bring_in(tensor: onnx.TensorProto, mappings: dict[str, mmap.mmap]) -> None:
+    (location, offset), length = _place(tensor), bytes_needed(tensor)
+    tensor.raw_data = mappings[location][offset : offset + length] if length else b""
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+
+
+def _size_in_memory(proto: onnx.ModelProto, held: list[onnx.TensorProto]) -> int:
+    """Protobuf cannot measure a message of over 2 GiB, which is then as good as all weights."""
+    weights = sum(bytes_needed(tensor) for tensor in held if not _is_external(tensor))
+    return proto.ByteSize() if weights < 2**30 else weights

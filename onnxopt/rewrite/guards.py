@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import given_inputs, kind, nested, reads
+from onnxopt.graph.nodes import kind, nested, reads
 from onnxopt.graph.ops import is_foreign
 from onnxopt.graph.values import all_readers, is_constant, is_pinned, stored_bytes
 from onnxopt.rewrite.patch import Declined, Patch
@@ -57,7 +57,7 @@ def removal(patch: Patch) -> Removal:
 
 
 def new_constants(patch: Patch) -> list[Value]:
-    values = [*(v for node in patch.nodes for v in given_inputs(node)), *patch.replacements.values()]
+    values = [*(v for node in patch.nodes for v in reads(node)), *patch.replacements.values()]
     return [value for value in dict.fromkeys(values) if is_constant(value) and value.graph is None]
 
 

@@ -1,0 +1,82 @@
+"""From a Model to protobuf."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+import onnx
+import onnx_ir as ir
+from onnx_ir import Value
+
+from onnxopt.graph.model import Model
+from onnxopt.graph.protos import graphs
+from onnxopt.graph.values import Dim, dims, is_tensor
+
+
+def serialize(model: Model, hollow: Collection[Value] = ()) -> onnx.ModelProto:
+    """The weights in `hollow` are not read: they come out as external data with no place yet."""
+    _declare_shapes(model)
+    held = {value: value.const_value for value in hollow if value.const_value is not None}
+    try:
+        for value, tensor in held.items():
+            value.const_value = _stand_in(tensor)
+        proto = ir.serde.serialize_model(model.ir)
+    finally:
+        for value, tensor in held.items():
+            value.const_value = tensor
+    model.carried.put_into(proto)
+    for graph in graphs(proto.graph):
+        weights = {tensor.name for tensor in graph.initializer}
+        # Those of the initializers come first, and repeat what the tensors say.
+        del graph.value_info[: sum(info.name in weights for info in graph.value_info)]
+    if proto.ir_version < 4:
+        _list_initializers_as_inputs(proto)
+    return proto
+
+
+def _stand_in(tensor: ir.TensorProtocol) -> ir.ExternalTensor:
+    shape = ir.Shape(tensor.shape.numpy())
+    hollow = ir.ExternalTensor(
+        "", None, None, tensor.dtype, shape=shape, name="", doc_string=tensor.doc_string
+    )
+    hollow.metadata_props.update(tensor.metadata_props or {})
+    return hollow
+
+
+def _declare_shapes(model: Model) -> None:
+    """Turn the proven dims of inner values into value_info. The interface stays as it was declared."""
+    declared = [
+        (dim, stated.value)
+        for value in model.graph.inputs
+        for dim, stated in zip(dims(value) or (), value.shape or (), strict=False)
+        if isinstance(stated, ir.SymbolicDim) and stated.value
+    ]
+    # A runtime takes dims of one name to be equal, so a name is passed on only where that is certain.
+    uses = Counter(name for _, name in declared)
+    labels: dict[Dim, str] = {dim: name for dim, name in declared if uses[name] == 1}
+    taken = {str(dim) for value in (*model.graph.inputs, *model.graph.outputs) for dim in value.shape or ()}
+
+    def label(dim: Dim) -> Dim:
+        if not isinstance(dim, int) and dim not in labels:
+            labels[dim] = f"d{len(labels)}"
+            while labels[dim] in taken:
+                labels[dim] += "_"
+        return dim if isinstance(dim, int) else labels[dim]
+
+    for node in model.nodes():
+        for value in node.outputs:
+            proven = dims(value)
+            if proven is not None and is_tensor(value) and not value.is_graph_output():
+                value.shape = ir.Shape(map(label, proven))
+
+
+def _list_initializers_as_inputs(proto: onnx.ModelProto) -> None:
+    """IR 3 demands it. A subgraph's inputs are fixed, so a constant there takes IR 4."""
+    if any(graph.initializer for graph in list(graphs(proto.graph))[1:]):
+        proto.ir_version = 4
+        return
+    for tensor in proto.graph.initializer:
+        proto.graph.input.append(
+            onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        )
