@@ -1,0 +1,154 @@
+"""Moving the Tiles down, past all the work that the batch shares."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import Graph, Node, Value
+
+from onnxopt.graph.lanes import dims_operand
+from onnxopt.graph.nodes import kind, upstream
+from onnxopt.graph.ops import RESHAPES
+from onnxopt.graph.values import constant, is_constant, is_pinned, readers
+from onnxopt.rewrite import WHOLE_GRAPH, Builder, Outcome, Stage, rule
+from onnxopt.rules.batch.account import account
+from onnxopt.rules.batch.tiles import Repeated, as_repeated, batch_of, restored
+from onnxopt.rules.stripe import Stripe, Unspellable, known_dims, redo, sources, spans
+
+# How far back a value is traced to prove that it was spread over the batch, as a first state is.
+_DEEPEST_SPREAD = 12
+
+
+@rule(WHOLE_GRAPH, stage=Stage.RESTRUCTURE)
+def sink_tile(g: Builder, graph: Graph) -> Outcome:
+    """f(Tile(x)) = Tile(f(x)), for all the ops f that work row by row on inputs named by `--broadcast`.
+
+    The batch is followed through Transposes, and through Reshapes that merge it with other axes. An op that
+    mixes rows or draws random numbers stops it.
+    """
+    if batch_of(g) is None:
+        return None
+    nodes, shared = upstream(graph.outputs, lambda node: node.graph is graph), _SharedWork(g)
+    for node in nodes:
+        shared.visit(node)
+    if not any(map(shared.is_gain, shared.nodes)):
+        g.tell(account(g, nodes))
+        return None
+    results = (value for node in shared.nodes for value in node.outputs if value in shared.repeated)
+    needed = [v for v in results if is_pinned(v) or any(reader not in shared.nodes for reader in readers(v))]
+    return g.replace_values({value: shared.whole(value) for value in needed})
+
+
+class _SharedWork:
+    """Builds the graph that computes one lane of each value whose lanes are all alike."""
+
+    def __init__(self, g: Builder) -> None:
+        self.g = g
+        self.repeated: dict[Value, Repeated] = {}
+        # Those that have been redone on one lane.
+        self.nodes: dict[Node, None] = {}
+        self._whole: dict[Value, Value] = {}
+        self._spread: dict[tuple[Value, Stripe], Value | None] = {}
+
+    def visit(self, node: Node) -> None:
+        if (seed := as_repeated(self.g, node.outputs[0])) is not None and node.inputs[0] not in self.repeated:
+            self.repeated[node.outputs[0]], self._whole[node.outputs[0]] = seed, node.outputs[0]
+            return
+        if seed is not None or not any(value in self.repeated for value in node.inputs):
+            return
+        stripes = [self._stripe_of(node, index) for index in range(len(node.outputs))]
+        results = self._redo(node, stripes, _DEEPEST_SPREAD) if all(map(_can_tile, node.outputs)) else None
+        if results is None:
+            return
+        self.nodes[node] = None
+        for old, new, stripe in zip(node.outputs, results, stripes, strict=True):
+            if stripe is not None:
+                self.repeated[old] = Repeated(new, stripe)
+
+    def is_gain(self, node: Node) -> bool:
+        """Passing a Reshape that buries the batch inside an axis is undone by restoring it."""
+        result = self.repeated.get(node.outputs[0])
+        return kind(node) not in RESHAPES or result is None or result.stripe.outer == 1
+
+    def whole(self, value: Value) -> Value:
+        if value in self.repeated and value not in self._whole:
+            self._whole[value] = restored(self.g, self.repeated[value])
+        return self._whole.get(value, value)
+
+    def _stripe_of(self, node: Node, output: int) -> Stripe | None:
+        """Where an output has the lanes of a repeated input."""
+        result = node.outputs[output]
+        for index, value in enumerate(node.inputs):
+            if value is None or value not in self.repeated:
+                continue
+            own = self.repeated[value].stripe
+            for stripe in _places(node, own, result):
+                if spans(stripe, result) and (found := sources(node, stripe, output)) and found[index] == own:
+                    return stripe
+        return None
+
+    def _redo(self, node: Node, stripes: list[Stripe | None], depth: int) -> list[Value] | None:
+        """The node's results on one lane, if every input that has lanes has them all alike."""
+        outputs = list(zip(node.outputs, stripes, strict=True))
+        found = [stripe and sources(node, stripe, at) for at, (v, stripe) in enumerate(outputs) if v.name]
+        if not found or not found[0] or any(other != found[0] for other in found):
+            return None
+        inputs: list[Value | None] = []
+        for index, (value, stripe) in enumerate(zip(node.inputs, found[0], strict=True)):
+            if value is None or index == dims_operand(node):
+                inputs.append(None)
+            elif (once := self.whole(value) if stripe is None else self._once(value, stripe, depth)) is None:
+                return None
+            else:
+                inputs.append(once)
+        shapes = [None if stripe is None else stripe.within(known_dims(v), 1) for v, stripe in outputs]
+        try:
+            return redo(self.g, node, inputs, shapes)
+        except Unspellable:
+            return None
+
+    def _once(self, value: Value, stripe: Stripe, depth: int) -> Value | None:
+        """One lane of a value, if it is repeated, or was spread over the batch by the model itself."""
+        if value in self.repeated:
+            return self.repeated[value].once if self.repeated[value].stripe == stripe else None
+        if (value, stripe) not in self._spread:
+            self._spread[value, stripe] = self._unspread(value, stripe, depth)
+        return self._spread[value, stripe]
+
+    def _unspread(self, value: Value, stripe: Stripe, depth: int) -> Value | None:
+        node = value.producer()
+        if not spans(stripe, value):
+            return None
+        if is_constant(value):
+            return self._one_lane_of_constant(value, stripe)
+        if node is None or not depth or (len(node.outputs) > 1 and kind(node) != "Split"):
+            return None
+        results = self._redo(node, [stripe] * len(node.outputs), depth - 1)
+        return None if results is None else results[node.outputs.index(value)]
+
+    def _one_lane_of_constant(self, value: Value, stripe: Stripe) -> Value | None:
+        array = constant(value)
+        assert array is not None
+        blocks = array.reshape(
+            math.prod(array.shape[: stripe.axis]) * int(stripe.outer), int(stripe.count), -1
+        )
+        if not np.array_equal(blocks, np.broadcast_to(blocks[:, :1], blocks.shape)):
+            return None
+        return self.g.constant(blocks[:, 0].reshape([int(dim) for dim in stripe.within(array.shape, 1)]))
+
+
+def _places(node: Node, stripe: Stripe, result: Value) -> Iterator[Stripe]:
+    """Where a result might have the lanes that an input has at `stripe`."""
+    if kind(node) in RESHAPES and (moved := stripe.reshaped(known_dims(node.inputs[0]), known_dims(result))):
+        yield moved
+    for axis in range(len(known_dims(result))):
+        yield replace(stripe, axis=axis)
+
+
+def _can_tile(value: Value) -> bool:
+    """ONNX Runtime has no Tile for bfloat16, nor for the narrower types that came after it."""
+    return not value.name or (value.dtype is not None and value.dtype < ir.DataType.BFLOAT16)

@@ -1,0 +1,118 @@
+"""Moving a selection up, through the nodes that compute nothing but its input."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from typing import NamedTuple
+
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import first_input, given_inputs, kind
+from onnxopt.graph.ops import CONVOLUTIONS, ELEMENTWISE, POOLS, QUANTIZERS, REDUCTIONS, SOFTMAXES
+from onnxopt.graph.values import all_readers, is_constant, is_float, is_pinned
+from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
+from onnxopt.rules.hoisting.selection import Selection, selection
+from onnxopt.rules.stripe import Sources, Stripe, Unspellable, known_dims, redo, sources, spans
+
+# These cost far more than copying their inputs, so any lane that they are spared is a gain.
+_COSTLY = CONVOLUTIONS | SOFTMAXES | {"ConvTranspose", "Einsum", "Gemm", "MatMul", "MatMulInteger"}
+_COSTLY |= {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"}
+# These make one pass over memory, as the selection does, so it must leave out most of the lanes.
+_CHEAP = ELEMENTWISE | POOLS | REDUCTIONS
+_LARGEST_CHEAP_SHARE = 0.25
+
+
+class _Step(NamedTuple):
+    """A node of whose result only the selected lanes are needed."""
+
+    node: Node
+    stripe: Stripe
+    sources: Sources
+
+    @property
+    def striped(self) -> list[tuple[Value, Stripe]]:
+        pairs = zip(self.node.inputs, self.sources, strict=True)
+        return [(value, stripe) for value, stripe in pairs if value is not None and stripe is not None]
+
+
+@rule(op({"Gather", "Slice"}, "x", name="node"), stage=Stage.RESTRUCTURE)
+def hoist_selection(g: Builder, node: Node, x: Value) -> Outcome:
+    """f(a, b)[i] = f(a[i], b[i]), through all the ops that work lane by lane and feed nothing else.
+
+    It passes residual connections and the queries of an attention, so a classifier computes its last layer
+    for one token. It moves no further than it removes work.
+    """
+    if x.producer() is None or (taken := selection(node)) is None:
+        return None
+    steps = _worthwhile(_exclusive_steps(taken), taken)
+    if not steps:
+        return None
+    narrow: dict[tuple[Value, Stripe], Value] = {}
+    try:
+        for step in steps:
+            for value, stripe in step.striped:
+                if (value, stripe) not in narrow:
+                    narrow[value, stripe] = taken.take(g, value, stripe)
+            pairs = zip(step.node.inputs, step.sources, strict=True)
+            inputs = [narrow[v, stripe] if v is not None and stripe else v for v, stripe in pairs]
+            result = step.node.outputs[0]
+            shape = step.stripe.within(known_dims(result), taken.count)
+            narrow[result, step.stripe] = redo(g, step.node, inputs, [shape])[0]
+    except Unspellable:
+        return Declined("a Reshape or an Expand above it needs a size that no value holds")
+    g.consume(*(step.node for step in steps))
+    result = narrow[x, taken.stripe]
+    return g.replace(g.op("Squeeze", result, axes=[taken.stripe.axis]) if taken.drops_axis else result)
+
+
+def _exclusive_steps(taken: Selection) -> list[_Step]:
+    """A node joins once all its readers have, and want the same lanes of it. Readers come first."""
+    steps: list[_Step] = []
+    claims: Counter[tuple[Value, Stripe]] = Counter()
+    pending = [(first_input(taken.node), taken.stripe)]
+    while pending:
+        value, stripe = claim = pending.pop()
+        node = value.producer()
+        if node is None or node.graph is not taken.node.graph or is_pinned(value):
+            continue
+        claims[claim] += 1
+        # Counting stops at the first reader too many, as a mask may have thousands.
+        is_last = next(itertools.islice(all_readers(value), claims[claim], None), None) is None
+        if is_last and (step := _step(node, stripe, taken)) is not None:
+            steps.append(step)
+            pending += step.striped
+    return steps
+
+
+def _step(node: Node, stripe: Stripe, taken: Selection) -> _Step | None:
+    if len(node.outputs) > 1 or not spans(stripe, node.outputs[0]) or not (found := sources(node, stripe)):
+        return None
+    # Runtimes fuse an op with the DequantizeLinear before it, so nothing may come between them.
+    if any(kind(value.producer()) in QUANTIZERS for value in given_inputs(node)):
+        return None
+    for value, source in zip(node.inputs, found, strict=True):
+        if source is None or spans(source, value):
+            continue
+        # It may be broadcast at run time, and then has no lane but the first.
+        if not (taken.is_an_end and source.is_whole_axis):
+            return None
+    return _Step(node, stripe, found)
+
+
+def _worthwhile(steps: list[_Step], taken: Selection) -> list[_Step]:
+    """The steps that save work, and those below them. Producers come first."""
+    kept: dict[Node | None, _Step] = {}
+    for step in reversed(steps):
+        if _saves_work(step, taken) or any(value.producer() in kept for value, _ in step.striped):
+            kept[step.node] = step
+    return list(kept.values())
+
+
+def _saves_work(step: _Step, taken: Selection) -> bool:
+    if kind(step.node) in _COSTLY:
+        return True
+    is_real_work = kind(step.node) in _CHEAP and is_float(step.node.outputs[0])
+    # Each further input would need a selection of its own.
+    variables = {value for value, _ in step.striped if not is_constant(value)}
+    return is_real_work and len(variables) == 1 and taken.share <= _LARGEST_CHEAP_SHARE

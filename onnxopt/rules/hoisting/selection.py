@@ -1,0 +1,99 @@
+"""A Gather or a Slice, as the lanes that it takes along one axis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import kind, operand
+from onnxopt.graph.slicing import TO_THE_END, Cut, slices
+from onnxopt.graph.symbols import at_most
+from onnxopt.graph.values import Dim, dims, rank, scalar, size
+from onnxopt.rewrite import Builder
+from onnxopt.rules.stripe import Stripe, known_dims, on_axis
+
+
+@dataclass(frozen=True)
+class Selection:
+    node: Node
+    stripe: Stripe
+    # How many lanes it takes. A symbol stands for one lane, or for none of an empty axis.
+    count: Dim
+    # None for a Gather.
+    cut: Cut | None = None
+
+    @property
+    def is_an_end(self) -> bool:
+        """Whether it takes the first lane or the last, which a tensor that is broadcast has too."""
+        if self.cut is None:
+            return scalar(self.node.inputs[1]) in (0, -1)
+        return _is_single(self.cut) and self.cut.start in (0, -1)
+
+    @property
+    def drops_axis(self) -> bool:
+        return self.cut is None and rank(self.node.inputs[1]) == 0
+
+    @property
+    def share(self) -> float:
+        """The part of the lanes that it takes. A length that is dynamic is presumed to be long."""
+        most = self.count if isinstance(self.count, int) else 1
+        return most / self.stripe.count if isinstance(self.stripe.count, int) else 0.0
+
+    def take(self, g: Builder, x: Value, stripe: Stripe) -> Value:
+        """The same lanes of another value, whose rank is kept."""
+
+        def along(view: Value, axis: int) -> Value:
+            if self.cut is not None:
+                start, end, step = self.cut
+                steps = None if step == 1 else [step]
+                return g.op("Slice", view, starts=[start], ends=[end], axes=[axis], steps=steps)
+            indices = self.node.inputs[1]
+            return g.op(
+                "Gather", view, g.op("Reshape", indices, [1]) if self.drops_axis else indices, axis=axis
+            )
+
+        own = known_dims(x)[stripe.axis]
+        if own == stripe.length:
+            return on_axis(g, x, stripe, self.count, along)
+        return along(x, stripe.axis)
+
+
+def selection(node: Node) -> Selection | None:
+    """None unless the node takes a bounded number of lanes, and not all, along a single axis."""
+    source, result = dims(node.inputs[0]), dims(node.outputs[0])
+    if not source or result is None:
+        return None
+    if kind(node) == "Gather":
+        axis, indices = operand(node, "axis") % len(source), node.inputs[1]
+        if indices is None or rank(indices) not in (0, 1) or (count := size(indices)) is None:
+            return None
+        found = Selection(node, Stripe(axis, source[axis]), count)
+    else:
+        # Some exporters list every axis, with the whole range for those that are not cut.
+        cuts = {at: cut for at, cut in (slices(node) or {}).items() if not _is_whole(cut, source[at])}
+        if len(cuts) != 1:
+            return None
+        axis, cut = cuts.popitem()
+        taken = result[axis]
+        if cut.as_slice is None or not (isinstance(taken, int) or _is_single(cut)):
+            return None  # Of a dynamic length, x[:512] may well be all.
+        found = Selection(node, Stripe(axis, source[axis]), taken, cut)
+    return found if found.count not in (0, source[axis]) and found.share < 1 else None
+
+
+def _is_whole(cut: Cut, length: Dim) -> bool:
+    end = cut.end
+    return (
+        cut.start == 0
+        and cut.step == 1
+        and end is not None
+        and (at_most(TO_THE_END, end) or at_most(length, end))
+    )
+
+
+def _is_single(cut: Cut) -> bool:
+    """Whether it is x[i:i+1], or x[-1:]."""
+    if not (isinstance(cut.start, int) and isinstance(cut.end, int) and cut.step == 1):
+        return False
+    return cut.end >= TO_THE_END if cut.start == -1 else cut.end == cut.start + 1
