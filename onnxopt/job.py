@@ -16,6 +16,8 @@ from onnxopt.interface.conversion import Conversion
 from onnxopt.options import Options
 from onnxopt.rewrite import Rule
 from onnxopt.runtime.feeds import check_given_shapes
+from onnxopt.runtime.memory import peak_megabytes
+from onnxopt.runtime.probes import runnable
 from onnxopt.runtime.process import Feed, Runtime
 from onnxopt.runtime.reference import Adapter, Reference
 from onnxopt.runtime.samples import read_samples
@@ -69,6 +71,11 @@ class Job:
             _chain([conversion.outputs for conversion in self.conversions]),
         )
         return Reference(self.runtime, self.source, model, self.samples(model), self.options.shapes, adapter)
+
+    @functools.cached_property
+    def original_peak_megabytes(self) -> float:
+        feed = self.reference.trials[0].feed
+        return peak_megabytes(runnable(self.source), feed, self.options.threads, self.runtime.libraries)
 
 
 def _chain(steps: Sequence[Callable[[Feed], Feed]]) -> Callable[[Feed], Feed]:

@@ -11,6 +11,7 @@ from onnxopt.rewrite import Stage
 from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.driver import Driver, Inspector
 from onnxopt.tuner.plan import Tuning
+from onnxopt.tuner.tuner import Tuner
 
 
 class Pipeline:
@@ -19,7 +20,11 @@ class Pipeline:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.precision = precision_for(job)
-        self.tuning: Tuning | None = None
+        self._tuner = Tuner(job)
+
+    @property
+    def tuning(self) -> Tuning | None:
+        return self._tuner.tuning
 
     def run(
         self,
@@ -40,5 +45,6 @@ class Pipeline:
             driver.run(Stage.SIMPLIFY, Stage.RUNTIME)
         self.precision.convert(driver)
         if job.options.for_onnxruntime:
+            self._tuner.choose(driver)
             driver.run(Stage.FUSE)
         return driver

@@ -36,6 +36,8 @@ class Race:
     # Seconds per run: a row for each round, a column for each model.
     rounds: list[list[float]]
     load_seconds: list[float]
+    # What each model gave, if that was asked for.
+    outputs: list[Feed]
 
     def milliseconds(self, model: int) -> Estimate:
         return Estimate.of([1000 * times[model] for times in self.rounds])
@@ -57,6 +59,7 @@ def race(
     *,
     seconds: float = 2.0,
     rounds: tuple[int, int] = (7, 200),
+    outputs: bool = False,
 ) -> Race:
     """Time models at the runtime's default level, for between `rounds[0]` and `rounds[1]` rounds."""
     with contextlib.ExitStack() as stack:
@@ -64,5 +67,7 @@ def race(
             stack.enter_context(runtime.session(m, optimized=True, threads=threads)) for m, _ in entrants
         ]
         keys, feeds = [session.key for session in sessions], [feed for _, feed in entrants]
-        times = runtime.call("race", keys, feeds, seconds, *rounds, timeout=LOAD_SECONDS + seconds)
-        return Race(times, [session.load_seconds for session in sessions])
+        times, results = runtime.call(
+            "race", keys, feeds, seconds, *rounds, outputs, timeout=LOAD_SECONDS + seconds
+        )
+        return Race(times, [session.load_seconds for session in sessions], results)

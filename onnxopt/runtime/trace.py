@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +12,14 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.cut import Cut, cut_out
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import input_at, kind, operand, upstream
+from onnxopt.graph.nodes import given_inputs, input_at, kind, operand, upstream
 from onnxopt.graph.ops import is_foreign
-from onnxopt.graph.values import Dim, dims, is_constant, name_of, readers
+from onnxopt.graph.values import Dim, dims, is_constant, name_of, readers, stored_bytes
 from onnxopt.runtime.generate import generate
 from onnxopt.runtime.process import Feed, Runtime
 
 _ANY_SIZE = 8
+_BATCH_BYTES = 2**26
 
 
 @dataclass
@@ -36,13 +37,17 @@ class Trace:
 
     def data(self, values: Sequence[Value]) -> list[Any]:
         """Raises RunFailed if the nodes on the way do not run."""
-        nodes = upstream(values, self._must_run)
-        if results := [value for node in nodes for value in node.outputs if value.name != ""]:
+        for nodes in _batches(upstream(values, self._must_run)):
+            results = [value for node in nodes for value in node.outputs if value.name != ""]
             cut = cut_out(self.model, nodes, results)
             feed = {name: self._known(value) for name, value in cut.inputs.items()}
             _declare(cut, feed)
             self._data.update(zip(results, self.runtime.run_once(cut.proto, feed), strict=True))
         return [self._known(value) for value in values]
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self._data)
 
     def _must_run(self, node: Node) -> bool:
         is_opaque = is_foreign(node) and node.op_identifier() not in self.model.ir.functions
@@ -74,6 +79,18 @@ class Trace:
             if kind(node) in ("Gemm", "MatMul") and len(weight) == 2:
                 return (2, weight[operand(node, "transB", 0)])
         return (2, _ANY_SIZE)
+
+
+def _batches(nodes: Sequence[Node]) -> Iterator[list[Node]]:
+    """Runs of nodes whose weights are few enough to be copied to the runtime at once."""
+    batch: list[Node] = []
+    held = 0
+    for node in nodes:
+        batch.append(node)
+        held += sum(map(stored_bytes, given_inputs(node)))
+        if held > _BATCH_BYTES or node is nodes[-1]:
+            yield batch
+            batch, held = [], 0
 
 
 def _declare(cut: Cut, feed: Feed) -> None:

@@ -65,9 +65,14 @@ def profile(key: int, feed: dict[str, Any], runs: int) -> str:
 
 
 def race(
-    keys: Sequence[int], feeds: Sequence[dict[str, Any]], seconds: float, least_rounds: int, most_rounds: int
-) -> list[list[float]]:
-    """Seconds per run, as one row for each round and one column for each session."""
+    keys: Sequence[int],
+    feeds: Sequence[dict[str, Any]],
+    seconds: float,
+    least_rounds: int,
+    most_rounds: int,
+    keep_outputs: bool,
+) -> tuple[list[list[float]], list[dict[str, Any]]]:
+    """Seconds per run, as one row for each round and one column for each session, and the outputs."""
 
     def lap(index: int, runs: int) -> float:
         session, feed = _sessions[keys[index]], feeds[index]
@@ -77,7 +82,10 @@ def race(
         return (time.perf_counter() - start) / runs
 
     # The first run sizes the memory arena, and the second lays out the plan that later runs reuse.
-    warm = [min(lap(index, 1), lap(index, 1)) for index in range(len(keys))]
+    outputs = [
+        result for key, feed in zip(keys, feeds, strict=True) if (result := run(key, feed)) and keep_outputs
+    ]
+    warm = [lap(index, 1) for index in range(len(keys))]
     runs = max(1, round(0.002 / max(warm)))
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
@@ -85,7 +93,7 @@ def race(
         order = [(index + len(rounds)) % len(keys) for index in range(len(keys))]
         laps = {index: lap(index, runs) for index in order}
         rounds.append([laps[index] for index in range(len(keys))])
-    return rounds
+    return rounds, outputs
 
 
 def peak_bytes() -> int:

@@ -4,10 +4,11 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import DYNAMIC, kind, operand
-from onnxopt.graph.values import Array, broadcasts_into, dims, only_reader, scalar, static_dim
+from onnxopt.graph.values import Array, broadcasts_into, dims, only_reader, rank, readers, scalar, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
+from onnxopt.rules.activation.fuse import as_activation
 from onnxopt.rules.affine import AFFINE, ARITHMETIC, as_affine, chain_to, narrowed
-from onnxopt.rules.blocked.facts import channels, comes_from_conv
+from onnxopt.rules.blocked.facts import BLOCK, channels, comes_from_conv
 
 
 @rule(op(AFFINE, name="last"), stage=Stage.RUNTIME)
@@ -57,10 +58,16 @@ def nearest_resize_by_repeating(g: Builder, node: Node, x: Value) -> Outcome:
         return None
     if _sampling(node) == ("asymmetric", "floor") and operand(node, "scales") == factors.tolist():
         return None
+    return g.replace(repeated(g, x, factors))
+
+
+def repeated(g: Builder, x: Value, factors: Array) -> Value:
+    if (factors == 1).all():
+        return x
+    if g.opset < 11:
+        return g.op("Resize", x, factors)
     roi = np.zeros(0, np.float32) if g.opset < 13 else None
-    return g.replace(
-        g.op("Resize", x, roi, factors, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-    )
+    return g.op("Resize", x, roi, factors, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
 def _sampling(resize: Node) -> tuple[str, str]:
@@ -100,3 +107,27 @@ def prelu_with_one_slope(g: Builder, x: Value, slope: Value) -> Outcome:
     if alpha is None or not broadcasts_into(dims(slope) or (), dims(x)) or not comes_from_conv(x):
         return None
     return g.replace(g.op("LeakyRelu", x, alpha=alpha))
+
+
+@rule(op("Add", "x", op("Mul", "x", "gate")), stage=Stage.RUNTIME)
+def residual_gate(g: Builder, x: Value, gate: Value) -> Outcome:
+    """x + x·g = x·(1 + g), where g has one number for each channel."""
+    if channels(x) is None or rank(gate) != 4 or (dims(gate) or ())[2:] != (1, 1) or dims(x) == dims(gate):
+        return None
+    return g.replace(g.op("Mul", x, g.op("Add", gate, 1)))
+
+
+@rule(op({"LeakyRelu", "Clip"}, "x", name="node"), stage=Stage.RUNTIME)
+def activation_after_unit_conv(g: Builder, node: Node, x: Value) -> Outcome:
+    """f(x) = f(Conv(x, 1)), depthwise, for a LeakyRelu or Clip between Convs that has none just before it.
+
+    The runtime keeps these two in the blocked layout only as a part of a Conv.
+    """
+    count, result = channels(x), node.outputs[0]
+    if count is None or count % BLOCK or not comes_from_conv(x) or as_activation(node) is None:
+        return None
+    is_fusable = kind(x.producer()) in ("Conv", "BatchNormalization", "MaxPool") and only_reader(x) is node
+    if is_fusable or not readers(result) or any(kind(reader) != "Conv" for reader in readers(result)):
+        return None
+    unit = g.op("Conv", x, np.ones((count, 1, 1, 1), np.float32), group=count)
+    return g.replace(g.op(kind(node), unit, *node.inputs[1:], like=node))

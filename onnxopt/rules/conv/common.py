@@ -1,0 +1,89 @@
+"""What the convolution rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import first_input, input_at, kind
+from onnxopt.graph.values import FLOAT, Array, constant, dims, is_constant, only_reader
+from onnxopt.graph.window import Window, window
+from onnxopt.rewrite import Builder, Patch
+from onnxopt.rules.activation.fuse import as_activation
+from onnxopt.rules.layer import Layer, as_layer
+
+# The key in `Builder.memo` under which the tuner offers the shape that a value has on its sample.
+SAMPLE_SHAPE = "sample shape"
+
+
+def sample_shape(g: Builder, value: Value) -> tuple[int, ...] | None:
+    """For ruling out hopeless variants while tuning. A patch must be right at any size."""
+    return g.memo[SAMPLE_SHAPE](value) if SAMPLE_SHAPE in g.memo else None
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """An ungrouped float32 Conv or ConvTranspose with constant weights, and the activation after it."""
+
+    layer: Layer
+    window: Window
+    activation: Node | None
+
+    @property
+    def x(self) -> Value:
+        return first_input(self.layer.node)
+
+    @property
+    def result(self) -> Value:
+        return (self.activation or self.layer.node).outputs[0]
+
+    @property
+    def axes(self) -> int:
+        return len(self.window.kernel)
+
+    def weights(self) -> Array:
+        """As [output channel, input channel, *kernel]."""
+        stored = constant(self.layer.weight)
+        assert stored is not None
+        return stored if kind(self.layer.node) == "Conv" else stored.swapaxes(0, 1)
+
+    def bias(self) -> Array | None:
+        return constant(input_at(self.layer.node, 2))
+
+    def activate(self, g: Builder, value: Value) -> Value:
+        if (node := self.activation) is None:
+            return value
+        return g.op(
+            kind(node), *(v if v is None or is_constant(v) else value for v in node.inputs), like=node
+        )
+
+    def replace(self, g: Builder, result: Value, note: str = "") -> Patch:
+        g.consume(self.layer.node, *filter(None, [self.activation]))
+        return g.replace_values({self.result: result}, note=note)
+
+
+def as_convolution(node: Node) -> Convolution | None:
+    layer, geometry = as_layer(node), window(node)
+    if layer is None or geometry is None or layer.groups != 1 or layer.weight.dtype != FLOAT:
+        return None
+    reader = only_reader(node.outputs[0])
+    return Convolution(layer, geometry, reader if reader and as_activation(reader) else None)
+
+
+def channels_last(g: Builder, x: Value, axes: int) -> Value:
+    return g.op("Transpose", x, perm=[0, *range(2, axes + 2), 1])
+
+
+def channels_first(g: Builder, x: Value, axes: int) -> Value:
+    return g.op("Transpose", x, perm=[0, axes + 1, *range(1, axes + 1)])
+
+
+def size_of(g: Builder, x: Value, axes: Sequence[int]) -> Value:
+    """The dims of x along these axes, as a vector: a constant where they are static."""
+    shape = dims(x)
+    if shape is not None and all(isinstance(shape[axis], int) for axis in axes):
+        return g.constant(np.array([shape[axis] for axis in axes], np.int64))
+    return g.op("Gather", g.op("Shape", x), list(axes))

@@ -1,0 +1,72 @@
+from __future__ import annotations
+
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import given_inputs, kind, upstream
+from onnxopt.graph.ops import ELEMENTWISE
+from onnxopt.graph.values import FLOAT, constant, dims, is_constant, is_pinned, rank, readers
+from onnxopt.graph.window import window
+from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
+from onnxopt.rules.layer import as_layer
+
+
+@rule(op("Conv", name="node"), stage=Stage.CHOICE)
+def conv_1d_as_2d(g: Builder, node: Node) -> Outcome:
+    """A run of 1-D Convs and elementwise ops is computed on images of height 1, for the blocked layout."""
+    if not _can_lift(node) or g.memo.setdefault((conv_1d_as_2d, node), node) is not node:
+        return None
+    members = _run_round(node)
+    g.memo.update({(conv_1d_as_2d, member): node for member in members})
+    lifted: dict[Value, Value] = {}
+
+    def lift(value: Value | None) -> Value | None:
+        if value is None or (rank(value) or 0) < 2:
+            return value
+        if value not in lifted:
+            array = constant(value)
+            lifted[value] = (
+                g.op("Unsqueeze", value, axes=[(rank(value) or 0) - 1])
+                if array is None
+                else g.constant(array[..., None, :])
+            )
+        return lifted[value]
+
+    for member in members:
+        settings = {}
+        if kind(member) == "Conv" and (w := window(member)) is not None:
+            settings = {
+                "strides": [1, *w.strides],
+                "dilations": [1, *w.dilations],
+                "pads": [0, *w.before, 0, *w.after],
+            }
+            settings |= dict.fromkeys(("kernel_shape", "auto_pad"))
+        lifted[member.outputs[0]] = g.op(kind(member), *map(lift, member.inputs), like=member, **settings)
+    inside = set(members)
+    results = (member.outputs[0] for member in members)
+    leaving = [value for value in results if is_pinned(value) or not inside.issuperset(readers(value))]
+    g.consume(*members)
+    return g.replace_values({value: g.op("Squeeze", lifted[value], axes=[2]) for value in leaving})
+
+
+def _can_lift(node: Node) -> bool:
+    result = node.outputs[0]
+    if result.dtype != FLOAT or rank(result) != 3:
+        return False
+    if kind(node) == "Conv":
+        return as_layer(node) is not None and window(node) is not None
+    # The runtime has no blocked form of an op that broadcasts one tensor against another.
+    return kind(node) in ELEMENTWISE and all(
+        is_constant(v) or (dims(v) or ())[1:2] == (dims(result) or ())[1:2] for v in given_inputs(node)
+    )
+
+
+def _run_round(conv: Node) -> list[Node]:
+    """In order: the Convs and elementwise ops that are connected to this Conv."""
+    found, pending = {conv: None}, [conv]
+    while pending:
+        node = pending.pop()
+        for other in (*(value.producer() for value in given_inputs(node)), *readers(node.outputs[0])):
+            if other is not None and other not in found and other.graph is conv.graph and _can_lift(other):
+                found[other] = None
+                pending.append(other)
+    return upstream((node.outputs[0] for node in found), found.__contains__)

@@ -1,0 +1,194 @@
+"""Convolutions that compute several neighbouring pixels as channels, and then interleave them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
+from onnxopt.graph.values import Array, only_reader, static_dim
+from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
+from onnxopt.rules.blocked.repairs import repeat_factors, repeated
+from onnxopt.rules.cleanup.noops import TO_THE_END
+from onnxopt.rules.conv.common import Convolution, as_convolution, channels_first, channels_last, size_of
+
+_FOLDS = {
+    f"{channels} channels by {name}": (channels, axis)
+    for channels in (16, 32, 64)
+    for name, axis in (("rows", -2), ("columns", -1))
+}
+
+
+@rule(op("Conv", name="node"), stage=Stage.CHOICE, variants=list(_FOLDS))
+def fold_pixels_into_channels(g: Builder, node: Node, variant: str) -> Outcome:
+    """A Conv with few output channels computes s neighbouring rows or columns at once, as s times as many.
+
+    The runtime works on whole blocks of channels, so the added ones are nearly free.
+    """
+    conv, (channels, axis) = as_convolution(node), _FOLDS[variant]
+    if conv is None or conv.axes > 2 or conv.axes < -axis or conv.layer.out_channels > min(16, channels // 2):
+        return None
+    count, geometry, weights = channels // conv.layer.out_channels, conv.window, conv.weights()
+    stride, taps = geometry.strides[axis], geometry.kernel[axis]
+    widening = (count - 1) * stride
+    too_few = (static_dim(conv.result, axis) or count) < count
+    # The work grows with the wider kernel, and shrinks at best with the number of pixels at a time.
+    if geometry.dilations[axis] > 1 or too_few or (taps + widening) * channels > 0.8 * taps * count * 32:
+        return None
+    phases = [count if each == axis else 1 for each in range(-conv.axes, 0)]
+
+    def shifted(by: int) -> Array:
+        widths = [(by, widening - by) if each == axis else (0, 0) for each in range(-weights.ndim, 0)]
+        return np.pad(weights, widths)
+
+    after = [
+        pad + (phase - 1) * step
+        for pad, phase, step in zip(geometry.after, phases, geometry.strides, strict=True)
+    ]
+    wide = _phased(
+        g,
+        conv,
+        conv.x,
+        np.concatenate([shifted(phase * stride) for phase in range(count)]),
+        phases,
+        pads=[*geometry.before, *after],
+        strides=np.multiply(geometry.strides, phases),
+        dilations=geometry.dilations,
+    )
+    slack = geometry.before[axis] + geometry.after[axis] - taps + stride
+    length = g.op("Div", g.op("Add", size_of(g, conv.x, [axis]), [slack]), [stride])
+    cropped = g.op("Slice", wide, starts=[0], ends=length, axes=[axis - 1])
+    return conv.replace(g, channels_first(g, cropped, conv.axes), note=variant)
+
+
+@rule(op("ConvTranspose", name="node"), stage=Stage.CHOICE)
+def transposed_as_conv(g: Builder, node: Node) -> Outcome:
+    """ConvTranspose(x, stride=s) = the s phases of a Conv with a kernel s times shorter, interleaved."""
+    conv = as_convolution(node)
+    if conv is None or conv.axes > 2 or max(conv.window.dilations) > 1 or operand(node, "output_shape"):
+        return None
+    geometry, extra = conv.window, operand(node, "output_padding") or [0] * conv.axes
+    ends = [k + more - pad for k, more, pad in zip(geometry.kernel, extra, geometry.after, strict=True)]
+    taps = [
+        math.ceil(max(k, end) / s) for k, end, s in zip(geometry.kernel, ends, geometry.strides, strict=True)
+    ]
+    full = np.multiply(taps, geometry.strides)
+    weights = np.pad(conv.weights(), [(0, 0), (0, 0), *((0, more) for more in full - geometry.kernel)])
+    phases = [
+        np.flip(
+            weights[(..., *(slice(p, None, s) for p, s in zip(phase, geometry.strides, strict=True)))],
+            range(2, conv.axes + 2),
+        )
+        for phase in itertools.product(*map(range, geometry.strides))
+    ]
+    wide = _phased(
+        g, conv, conv.x, np.concatenate(phases), geometry.strides, pads=[count - 1 for count in taps] * 2
+    )
+    return conv.replace(g, channels_first(g, _cropped(g, wide, geometry.before, full - ends), conv.axes))
+
+
+@rule(op("Conv", op({"Resize", "Concat"}, name="source"), name="node"), stage=Stage.CHOICE)
+def conv_before_resize(g: Builder, node: Node, source: Node) -> Outcome:
+    """Conv(Resize(x), w) = the phases of a Conv of x with sums of w, interleaved, for a nearest Resize.
+
+    Each tap that reads the same pixel of x is one product instead of many. Of a Concat, the inputs that are
+    not resized keep a Conv of their own.
+    """
+    conv = as_convolution(node)
+    if conv is None or conv.axes != 2 or max(*conv.window.strides, *conv.window.dilations) > 1:
+        return None
+    parts = [conv.x] if kind(source) == "Resize" else given_inputs(source)
+    counts = [static_dim(part, 1) or 0 for part in parts]
+    if (
+        not all(counts)
+        or sum(counts) != conv.layer.in_channels
+        or (kind(source) == "Concat" and operand(source, "axis") % 4 != 1)
+    ):
+        return None
+    resizes = {part: found for part in parts if (found := _doubling(part)) is not None}
+    if not resizes or min(conv.window.kernel) == 1:
+        return None
+    is_small = np.repeat([part in resizes for part in parts], counts)
+    small = _concat(g, [repeated(g, *resizes[part]) for part in parts if part in resizes])
+    weights, pads, crop = _halved(conv.weights()[:, is_small], conv)
+    is_whole = bool(is_small.all())
+    wide = _phased(g, conv, small, weights, (2, 2), finish=is_whole, pads=pads)
+    result = channels_first(g, _cropped(g, wide, *crop), 2)
+    if not is_whole:
+        rest = _concat(g, [part for part in parts if part not in resizes])
+        own = g.op("Conv", rest, conv.weights()[:, ~is_small], conv.bias(), like=node)
+        result = conv.activate(g, g.op("Add", own, result))
+    return conv.replace(g, result)
+
+
+def _doubling(value: Value) -> tuple[Value, Array] | None:
+    """x and factors such that value is x repeated by them, and then by 2 along H and W."""
+    resize = value.producer()
+    if resize is None or kind(resize) != "Resize" or only_reader(value) is None:
+        return None
+    factors = repeat_factors(resize, first_input(resize))
+    if factors is None or (factors[2:] % 2).any():
+        return None
+    return first_input(resize), factors / np.array([1, 1, 2, 2], np.float32)
+
+
+def _halved(weights: Array, conv: Convolution) -> tuple[Array, list[int], tuple[list[int], list[int]]]:
+    """The four phases' weights, the padding, and how much to crop before and after.
+
+    Windows start on an even pixel of the doubled image, so that an odd kernel covers the fewest of x's.
+    """
+    geometry, merges, before, after, lead, trail = conv.window, [], [], [], [], []
+    for taps, first, last in zip(geometry.kernel, geometry.before, geometry.after, strict=True):
+        short = taps // 2 + 1
+        merges.append([np.eye(short)[(phase + np.arange(taps)) // 2] for phase in (0, 1)])
+        before.append(math.ceil(first / 2))
+        lead.append(2 * before[-1] - first)
+        # Past the last pixel of x, the result has last - taps + 1 more pixels, and the Conv must reach them.
+        after.append(max(0, math.ceil((last - taps + 1) / 2) + short - 1))
+        trail.append(2 * (after[-1] - short + 1) - (last - taps + 1))
+    phases = [
+        np.einsum("kcyx,yi,xj->kcij", weights, rows, columns, optimize=True)
+        for rows, columns in itertools.product(*merges)
+    ]
+    return np.concatenate(phases).astype(np.float32), before + after, (lead, trail)
+
+
+def _concat(g: Builder, parts: Sequence[Value]) -> Value:
+    return parts[0] if len(parts) == 1 else g.op("Concat", *parts, axis=1)
+
+
+def _phased(
+    g: Builder,
+    conv: Convolution,
+    x: Value,
+    weights: Array,
+    phases: Sequence[int],
+    *,
+    finish: bool = True,
+    **settings: object,
+) -> Value:
+    """A Conv whose channels are [*phase, channel], interleaved, and channels last.
+
+    With `finish`, the bias and the activation of `conv` go in too.
+    """
+    bias, channels = conv.bias() if finish else None, conv.layer.out_channels
+    wide = g.op("Conv", x, weights, None if bias is None else np.tile(bias, math.prod(phases)), **settings)
+    wide = conv.activate(g, wide) if finish else wide
+    size = size_of(g, wide, [0, *range(2, conv.axes + 2)])
+    image = channels_last(g, wide, conv.axes)
+    if conv.axes == 2 and phases[0] > 1:
+        split = g.op("Reshape", image, [0, 0, 0, phases[0], phases[1] * channels])
+        image = g.op("Transpose", split, perm=[0, 1, 3, 2, 4])
+    return g.op("Reshape", image, g.op("Concat", g.op("Mul", size, [1, *phases]), [channels], axis=0))
+
+
+def _cropped(g: Builder, image: Value, before: Sequence[int], after: Sequence[int] | Array) -> Value:
+    """Of an image that is channels last."""
+    if not any(before) and not any(after):
+        return image
+    ends = [-int(count) or TO_THE_END for count in after]
+    return g.op("Slice", image, starts=list(before), ends=ends, axes=range(1, len(ends) + 1))
