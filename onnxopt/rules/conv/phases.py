@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from onnx_ir import Node, Value
@@ -32,7 +33,7 @@ def fold_pixels_into_channels(g: Builder, node: Node, variant: str) -> Outcome:
     conv, (channels, axis) = as_convolution(node), _FOLDS[variant]
     if conv is None or conv.axes > 2 or conv.axes < -axis or conv.layer.out_channels > min(16, channels // 2):
         return None
-    count, geometry, weights = channels // conv.layer.out_channels, conv.window, conv.weights()
+    count, geometry = channels // conv.layer.out_channels, conv.window
     stride, taps = geometry.strides[axis], geometry.kernel[axis]
     widening = (count - 1) * stride
     too_few = (static_dim(conv.result, axis) or count) < count
@@ -40,10 +41,6 @@ def fold_pixels_into_channels(g: Builder, node: Node, variant: str) -> Outcome:
     if geometry.dilations[axis] > 1 or too_few or (taps + widening) * channels > 0.8 * taps * count * 32:
         return None
     phases = [count if each == axis else 1 for each in range(-conv.axes, 0)]
-
-    def shifted(by: int) -> Array:
-        widths = [(by, widening - by) if each == axis else (0, 0) for each in range(-weights.ndim, 0)]
-        return np.pad(weights, widths)
 
     after = [
         pad + (phase - 1) * step
@@ -53,7 +50,7 @@ def fold_pixels_into_channels(g: Builder, node: Node, variant: str) -> Outcome:
         g,
         conv,
         conv.x,
-        np.concatenate([shifted(phase * stride) for phase in range(count)]),
+        _shifted_copies(g, conv.weights(), axis, np.arange(count) * stride),
         phases,
         pads=[*geometry.before, *after],
         strides=np.multiply(geometry.strides, phases),
@@ -63,6 +60,17 @@ def fold_pixels_into_channels(g: Builder, node: Node, variant: str) -> Outcome:
     length = g.op("Div", g.op("Add", size_of(g, conv.x, [axis]), [slack]), [stride])
     cropped = g.op("Slice", wide, starts=[0], ends=length, axes=[axis - 1])
     return conv.replace(g, channels_first(g, cropped, conv.axes), note=variant)
+
+
+def _shifted_copies(g: Builder, weights: Array, axis: int, shifts: Array) -> Value:
+    """The kernel moved along an axis by each shift, stacked as filters. It is spelled out only at load."""
+    axis, widening = axis % weights.ndim, int(shifts[-1])
+    margins = [widening * (each == axis) for each in range(weights.ndim)]
+    padded = g.op("Pad", g.constant(weights), pads=margins * 2)
+    places = g.op("Add", widening - shifts[:, None], np.arange(weights.shape[axis] + widening))
+    others = [each for each in range(weights.ndim + 1) if each != axis]
+    copies = g.op("Transpose", g.op("Gather", padded, places, axis=axis), perm=[axis, *others])
+    return g.op("Reshape", copies, [-1, *np.add(weights.shape, margins)[1:]])
 
 
 @rule(op("ConvTranspose", name="node"), stage=Stage.CHOICE)
@@ -165,11 +173,11 @@ def _phased(
     g: Builder,
     conv: Convolution,
     x: Value,
-    weights: Array,
+    weights: Array | Value,
     phases: Sequence[int],
     *,
     finish: bool = True,
-    **settings: object,
+    **settings: Any,
 ) -> Value:
     """A Conv whose channels are [*phase, channel], interleaved, and channels last.
 

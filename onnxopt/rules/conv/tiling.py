@@ -58,7 +58,7 @@ class Tiling:
             self._slots = g.op("Add", self.filled, [1])
 
     def reads(self, source: Pixels) -> Value:
-        """[strip, position in the tile, slot]: the row that goes there. With no strips, there is no such axis."""
+        """[strip, position in the tile, slot]: the row that goes there. The first axis needs strips."""
         g = self._g
         zero = g.op("Sub", self._entry(g.op("Shape", source.rows), 0), 1)
         padded = g.op("Add", self._covered, self._halo)
