@@ -1,10 +1,113 @@
+"""`--io-layout nchw`: images go in and come out channels first."""
+
 from __future__ import annotations
 
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import Node, Value
+
 from onnxopt.errors import BadInput
+from onnxopt.graph.inference import infer
 from onnxopt.graph.model import Model
+from onnxopt.graph.values import Dims, dims, is_tensor, name_of, rank, set_dims
 from onnxopt.interface.conversion import Conversion
+from onnxopt.options import Options
+from onnxopt.rules.layout.images import channels_of
+from onnxopt.rules.layout.views import Perm, inverse, to_channels_first
+from onnxopt.runtime.probes import before_saturation
+from onnxopt.runtime.process import Feed
+
+# Pictures and volumes.
+_IMAGE_RANKS = (4, 5)
 
 
 class IoLayout(Conversion):
+    """Puts a Transpose at each channels-last image, which the layout rule then cancels."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        # With the dims that they have in the original.
+        self._inputs: dict[str, Dims] = {}
+        self._outputs: set[str] = set()
+
     def apply(self, model: Model) -> Model:
-        raise BadInput("This option is not implemented yet.")
+        ends = (*model.required_inputs, *model.graph.outputs)
+        layouts = {v: channels_of(v) for v in ends if is_tensor(v) and rank(v) in _IMAGE_RANKS}
+        if not any(layouts.values()):
+            raise BadInput(
+                "--io-layout nchw found no image: no input or output of rank 4 or 5 is connected to a Conv "
+                "or a pool, which would show where its channels are. Leave the option out."
+            )
+        for old in (value for value, layout in layouts.items() if layout == "last"):
+            name = name_of(old)
+            if old.is_graph_output():
+                self._outputs |= {name, before_saturation(name)}
+            if old.is_graph_input():
+                self._inputs[name] = dims(old) or ()
+            new = _convert_input(model, old) if old.is_graph_input() else _convert_output(model, old)
+            model.graph.outputs[:] = [new if value is old else value for value in model.graph.outputs]
+        return model
+
+    def sample(self, arrays: Feed) -> Feed:
+        def in_original_form(name: str, data: object) -> object:
+            shape, array = self._inputs[name], np.asarray(data)
+            if array.ndim != len(shape) or _fits(array.shape, shape):
+                return data
+            moved = np.moveaxis(array, 1, -1)
+            return np.ascontiguousarray(moved) if _fits(moved.shape, shape) else data
+
+        return {name: in_original_form(name, a) if name in self._inputs else a for name, a in arrays.items()}
+
+    def feed(self, feed: Feed) -> Feed:
+        return {name: _channels_first(a) if name in self._inputs else a for name, a in feed.items()}
+
+    def outputs(self, outputs: Feed) -> Feed:
+        return {name: _channels_first(a) if name in self._outputs else a for name, a in outputs.items()}
+
+
+def _fits(shape: tuple[int, ...], proven: Dims) -> bool:
+    return all(dim == length for dim, length in zip(proven, shape, strict=True) if isinstance(dim, int))
+
+
+def _channels_first(array: np.typing.ArrayLike) -> object:
+    return np.ascontiguousarray(np.moveaxis(np.asarray(array), -1, 1))
+
+
+def _convert_input(model: Model, old: Value) -> Value:
+    new = Value()
+    _take_over(model, old, new)
+    back = _transpose(model, new, inverse(to_channels_first(rank(old) or 0)), name_of(old))
+    for reader, index in old.uses():
+        reader.replace_input_with(index, back.outputs[0])
+    model.graph.insert_before(model.graph[0], back)
+    model.graph.inputs[:] = [new if value is old else value for value in model.graph.inputs]
+    return new
+
+
+def _convert_output(model: Model, old: Value) -> Value:
+    node = _transpose(model, old, to_channels_first(rank(old) or 0), None)
+    _take_over(model, old, node.outputs[0])
+    model.graph.append(node)
+    return node.outputs[0]
+
+
+def _take_over(model: Model, old: Value, new: Value) -> None:
+    """`new` gets the name and the declaration of `old`, channels first."""
+    perm, proven, declared = to_channels_first(rank(old) or 0), dims(old) or (), old.shape
+    new.name, old.name = old.name, model.value_names.claim(f"{old.name}:nhwc")
+    new.type, new.doc_string = old.type, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    set_dims(new, [proven[axis] for axis in perm])
+    if declared is not None and len(declared) == len(perm):
+        new.shape = ir.Shape([declared[a] for a in perm], denotations=map(declared.get_denotation, perm))
+    old.shape = None
+    if old.meta.pop("kept", False):
+        new.meta["kept"] = True
+
+
+def _transpose(model: Model, x: Value, perm: Perm, result: str | None) -> Node:
+    name = model.node_names.claim(f"{x.name}/Transpose")
+    node = Node("", "Transpose", [x], [ir.AttrInt64s("perm", perm)], version=model.opset, name=name)
+    node.outputs[0].name = result
+    infer(node)
+    return node

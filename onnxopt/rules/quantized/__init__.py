@@ -1,0 +1,1 @@
+"""Rewrites of quantized graphs that leave every integer as it was."""

@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import kind
+from onnxopt.graph.ops import DEQUANTIZE, QUANTIZE
+from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
+from onnxopt.rules.clamp import CLAMPS, as_clamp
+from onnxopt.rules.quantized.grid import grid_of
+
+# Short of half a step, at which the direction of rounding would matter.
+_SLACK = 0.49
+
+
+@rule(op(QUANTIZE, op(DEQUANTIZE, "q", name="inner", shared=True), name="outer"))
+def requantize_to_same_grid(g: Builder, outer: Node, inner: Node, q: Value) -> Outcome:
+    """Quantize(Dequantize(q)) = q, where both have the same type, scale and zero point."""
+    before, after = grid_of(inner), grid_of(outer)
+    return g.replace(q) if before is not None and after is not None and before.is_same(after) else None
+
+
+@rule(op(QUANTIZE, op(CLAMPS, name="node"), name="quantize"))
+def clamp_into_quantize(g: Builder, quantize: Node, node: Node) -> Outcome:
+    """Quantize(Clip(x, low, high)) = Quantize(x), where the bounds round to the ends of the range."""
+    clamp, grid = as_clamp(node), grid_of(quantize)
+    if clamp is None or grid is None:
+        return None
+    (least, greatest), scale = grid.steps, grid.scale.astype(np.float64)
+    if np.any(clamp.low / scale > least + _SLACK) or np.any(clamp.high / scale < greatest - _SLACK):
+        return Declined("the clamp is narrower than the quantized range")
+    return g.replace(g.op(kind(quantize), clamp.x, *quantize.inputs[1:], like=quantize))
+
+
+@rule(op(CLAMPS, op(DEQUANTIZE, name="dequantize", shared=True), name="node"))
+def clamp_after_dequantize(g: Builder, dequantize: Node, node: Node) -> Outcome:
+    """Clip(Dequantize(q), low, high) = Dequantize(q), where no integer of that type falls outside."""
+    clamp, grid = as_clamp(node), grid_of(dequantize)
+    if clamp is None or grid is None or clamp.x is not dequantize.outputs[0]:
+        return None
+    least, greatest = (steps * grid.scale for steps in grid.steps)
+    if float(least.min()) < clamp.low or float(greatest.max()) > clamp.high:
+        return Declined("the clamp is narrower than the quantized range")
+    return g.replace(clamp.x)
