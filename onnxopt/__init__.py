@@ -8,16 +8,54 @@ from typing import TYPE_CHECKING, Any
 from onnxopt.errors import BadInput, CheckFailed, OnnxoptError
 
 if TYPE_CHECKING:
-    from onnxopt.api import Result, optimize
+    from onnxopt.api.benching import Benchmark, bench
+    from onnxopt.api.diffing import Diff, diff
+    from onnxopt.api.gate import GateFailed
+    from onnxopt.api.inspecting import Inspection, inspect
+    from onnxopt.api.listing import RuleInfo, list_rules
+    from onnxopt.api.optimizing import Result, optimize
+    from onnxopt.api.verifying import Verification, verify
     from onnxopt.report.data import Report
 
-__all__ = ["BadInput", "CheckFailed", "OnnxoptError", "Report", "Result", "optimize"]
+__all__ = [
+    "BadInput",
+    "Benchmark",
+    "CheckFailed",
+    "Diff",
+    "GateFailed",
+    "Inspection",
+    "OnnxoptError",
+    "Report",
+    "Result",
+    "RuleInfo",
+    "Verification",
+    "bench",
+    "diff",
+    "inspect",
+    "list_rules",
+    "optimize",
+    "verify",
+]
 
 # Importing onnx takes over a second, which `onnxopt --help` must not pay.
-_HOMES = {"optimize": "api", "Result": "api", "Report": "report.data"}
+_HOMES = {
+    "api.benching": ("Benchmark", "bench"),
+    "api.diffing": ("Diff", "diff"),
+    "api.gate": ("GateFailed",),
+    "api.inspecting": ("Inspection", "inspect"),
+    "api.listing": ("RuleInfo", "list_rules"),
+    "api.optimizing": ("Result", "optimize"),
+    "api.verifying": ("Verification", "verify"),
+    "report.data": ("Report",),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,3 +1,5 @@
+"""The `optimize` command."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -5,39 +7,53 @@ from typing import Any, get_args
 
 import click
 
-from onnxopt.cli.common import parse_names, parse_shapes, working
-from onnxopt.options import IoLayout, IoPrecision, Options, PrecisionName, Target
+import onnxopt
+from onnxopt.cli import flags
+from onnxopt.cli.output import Output, fail
+from onnxopt.options import IoLayout, IoPrecision, PrecisionName
 
-_PATH = click.Path(path_type=Path)
+_HEADINGS = {
+    "--sample": "How the model is run",
+    "--target": "What may change",
+    "--tune": "Measured choices",
+    "--fix-shape": "Another interface",
+    "--precision": "Narrower numbers",
+    "--report": "Results",
+}
 
 
-@click.command()
-@click.argument("source", metavar="IN", type=_PATH)
-@click.argument("output", metavar="OUT", type=_PATH)
-@click.option(
-    "--target",
-    type=click.Choice(get_args(Target)),
-    default=Options.target,
-    show_default=True,
-    help="ort-cpu may use ONNX Runtime's own ops. portable keeps to standard ops, for any runtime.",
+@click.command(
+    cls=flags.Sectioned, headings=_HEADINGS, short_help="Make a model faster, and prove it the same."
 )
+@click.argument("source", metavar="IN", type=flags.PATH)
+@click.argument("destination", metavar="[OUT]", type=flags.PATH, required=False)
+@flags.inputs
+@flags.threads
+@flags.target
 @click.option(
-    "--sample",
-    "samples",
-    type=_PATH,
+    "--only",
+    metavar="RULE",
     multiple=True,
-    help="Real inputs: an .npz keyed by input name, or a folder of them.",
+    shell_complete=flags.complete_rule,
+    help="Run only this rule or family.",
 )
 @click.option(
-    "--shape",
-    "shapes",
-    metavar="NAME:1,3,640,640",
+    "--skip",
+    metavar="RULE",
     multiple=True,
-    callback=parse_shapes,
-    help="The size to check and time at. The model stays dynamic.",
+    shell_complete=flags.complete_rule,
+    help="Leave out this rule or family.",
 )
 @click.option(
-    "--threads", type=int, metavar="N", help="Threads to tune and time for.  [default: ONNX Runtime's own]"
+    "--keep", metavar="VALUE", multiple=True, help="An inner value that must survive under its name."
+)
+@click.option(
+    "--freeze-initializers", is_flag=True, help="Treat weights that are also listed as inputs as constants."
+)
+@click.option(
+    "--external-data/--no-external-data",
+    default=None,
+    help="Store the weights in a file beside OUT, or inside it.  [default: as IN does]",
 )
 @click.option(
     "--tune",
@@ -47,7 +63,7 @@ _PATH = click.Path(path_type=Path)
 )
 @click.option(
     "--plan",
-    type=_PATH,
+    type=flags.PATH,
     metavar="FILE",
     help="Replay the decisions in an earlier JSON report, with no tuning.",
 )
@@ -57,18 +73,17 @@ _PATH = click.Path(path_type=Path)
     "fix_shapes",
     metavar="NAME:1,3,64,64",
     multiple=True,
-    callback=parse_shapes,
+    callback=flags.parse_shapes,
     help="Make an input static.",
 )
 @click.option(
-    "--outputs", metavar="A,B", multiple=True, callback=parse_names, help="Cut the graph at these values."
+    "--outputs",
+    metavar="A,B",
+    multiple=True,
+    callback=flags.parse_names,
+    help="Cut the graph at these values.",
 )
 @click.option("--opset", type=int, metavar="N", help="Convert the model to this opset.")
-@click.option(
-    "--external-data/--no-external-data",
-    default=None,
-    help="Store the weights in a file beside OUT, or inside it.  [default: as IN does]",
-)
 @click.option(
     "--io-layout",
     type=click.Choice(get_args(IoLayout)),
@@ -111,44 +126,37 @@ _PATH = click.Path(path_type=Path)
     "--keep-fp32", metavar="OP_OR_NODE", multiple=True, help="An op type or a node that stays in fp32."
 )
 @click.option("--require-fp16", is_flag=True, help="Fail if anything has to stay in fp32.")
-@click.option("--only", metavar="RULE", multiple=True, help="Run only this rule or family.")
-@click.option("--skip", metavar="RULE", multiple=True, help="Leave out this rule or family.")
-@click.option(
-    "--keep", metavar="VALUE", multiple=True, help="An inner value that must survive under its name."
-)
-@click.option(
-    "--freeze-initializers", is_flag=True, help="Treat weights that are also listed as inputs as constants."
-)
 @click.option(
     "--report",
     "reports",
-    type=_PATH,
+    type=flags.PATH,
     metavar="FILE",
     multiple=True,
-    help="Write the full report to a .json file.",
+    help="Write the full report to a .json, .md or .html file.",
 )
-@click.option(
-    "--no-verify",
-    "verify",
-    is_flag=True,
-    flag_value=False,
-    default=True,
-    help="Skip the final check and timing.",
-)
-def optimize(source: Path, output: Path, reports: tuple[Path, ...], **options: Any) -> None:
+@click.option("--min-speedup", type=float, metavar="X", help="Fail if the result is not this much faster.")
+@click.option("--dry-run", is_flag=True, help="Do everything but write OUT, which may then be left out.")
+@click.option("--verify/--no-verify", default=True, help="Do or skip the final check and timing.")
+@flags.common
+def optimize(source: Path, destination: Path | None, **options: Any) -> None:
     """Rewrite the model IN, prove that the result is the same and time it, and write it to OUT.
 
-    Exits with 0 when OUT is written, 1 when a check failed, and 2 on bad input.
+    Exits with 0 when OUT is written, 1 when a check or the gate failed, and 2 on bad input.
+    A flag that takes a name or a path may be repeated.
     """
-    with working() as progress:
-        from rich.console import Console
+    if destination is None and not options["dry_run"]:
+        raise click.UsageError("Give OUT, the file to write, or pass --dry-run.")
+    output, failure = Output.take_from(options), None
+    with output.working() as progress:
+        from onnxopt.report import terminal
 
-        from onnxopt import api
-        from onnxopt.report import files, terminal
-
-        for path in reports:
-            files.check_report_path(path)
-        report = api.optimize(source, output, progress=progress, **options).report
-        for path in reports:
-            files.write_report(report, path)
-    Console().print(terminal.render(report))
+        try:
+            in_full = output.as_json or output.verbose
+            report = onnxopt.optimize(
+                source, destination, profile=in_full, progress=progress, **options
+            ).report
+        except onnxopt.GateFailed as error:
+            report, failure = error.report, error
+    output.show(report, terminal.render(report, verbose=output.verbose))
+    if failure is not None:
+        fail(str(failure), failure.exit_code)

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 import os
 import platform
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind
+from onnxopt.report.document import Document
 from onnxopt.rewrite.journal import Finding, Refusal, Rewrite
+from onnxopt.runtime.profile import NodeTime
 from onnxopt.runtime.reference import Verdict
 from onnxopt.runtime.regions import RegionCheck
 from onnxopt.runtime.sizes import Shapes
 from onnxopt.runtime.timing import Estimate, Race, outcome
-
-FORMAT_VERSION = 1
+from onnxopt.tuner.plan import Tuning
 
 
 @dataclass(frozen=True)
@@ -99,13 +99,44 @@ class Timing:
     speedup: Estimate
     outcome: Literal["faster", "slower", "no change"]
     rounds: int
+    before_load_ms: float
+    after_load_ms: float
 
     @classmethod
     def of(cls, race: Race, shapes: Shapes) -> Timing:
-        speedup = race.speedup(1)
-        return cls(
-            shapes, race.milliseconds(0), race.milliseconds(1), speedup, outcome(speedup), len(race.rounds)
-        )
+        speedup, (before, after) = race.speedup(1), race.load_seconds
+        times = (race.milliseconds(0), race.milliseconds(1), speedup, outcome(speedup))
+        return cls(shapes, *times, len(race.rounds), 1000 * before, 1000 * after)
+
+
+@dataclass(frozen=True)
+class Memory:
+    before_mb: float
+    after_mb: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Milliseconds by op type, in the graph that the runtime makes of each model."""
+
+    before: dict[str, float]
+    after: dict[str, float]
+
+
+def by_op(nodes: Iterable[NodeTime]) -> dict[str, float]:
+    """The costliest first. An If, Loop or Scan counts as the nodes inside it."""
+    times: dict[str, float] = defaultdict(float)
+    for node in nodes:
+        if node.op not in ("If", "Loop", "Scan"):
+            times[node.op] += node.milliseconds
+    return dict(sorted(times.items(), key=lambda item: -item[1]))
+
+
+@dataclass(frozen=True)
+class Gate:
+    min_speedup: float
+    passed: bool
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -117,26 +148,41 @@ class Rollback:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
-    format_version: int = FORMAT_VERSION
+class Report(Document):
     input: str | None
-    output: str | None
+    output: str | None = None
+    written: bool = False
     target: str
+    precision: str
+    # False where any numbers were narrowed.
+    exact: bool
+    max_error: float | None
+    oldest_onnxruntime: str | None
     environment: Environment
-    seconds: float
+    seconds: float = 0.0
     before: Summary
     after: Summary
     check: Check
     timing: Timing | None
+    gate: Gate | None = None
+    memory: Memory | None = None
+    profile: Profile | None = None
     hints: list[str]
     rollbacks: list[Rollback]
     faults: list[Refusal]
     findings: list[Finding]
+    tuning: Tuning | None
     rewrites: list[Rewrite]
     declined: list[Refusal]
 
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+    # The views import this module, and each brings a library that the others do not need.
 
-    def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=1) + "\n"
+    def to_markdown(self) -> str:
+        from onnxopt.report import markdown
+
+        return markdown.render(self)
+
+    def to_html(self) -> str:
+        from onnxopt.report import html
+
+        return html.render(self)

@@ -8,15 +8,19 @@ from onnxopt.errors import BadInput
 from onnxopt.graph.save import check_writable
 from onnxopt.report.data import Report
 
+_VIEWS = {".json": Report.to_json, ".md": Report.to_markdown, ".html": Report.to_html}
+
 
 def check_report_path(path: Path) -> None:
-    if path.suffix.lower() != ".json":
-        raise BadInput(f"Cannot tell the format of the report {path}. Its name must end in .json.")
+    if path.suffix.lower() not in _VIEWS:
+        raise BadInput(
+            f"Cannot tell the format of the report {path}. Its name must end in one of {', '.join(_VIEWS)}."
+        )
     check_writable(path)
 
 
 def write_report(report: Report, path: Path) -> None:
     try:
-        path.write_text(report.to_json(), encoding="utf-8")
+        path.write_text(_VIEWS[path.suffix.lower()](report), encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise BadInput(f"Cannot write {path}: {error.strerror}.") from None

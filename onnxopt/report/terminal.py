@@ -1,100 +1,62 @@
-"""The report on one screen."""
+"""The report on one screen, and the parts that every command's screen is made of."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 
+import rich.table
 from rich.console import Group, RenderableType
-from rich.filesize import decimal
-from rich.table import Table
 from rich.text import Text
 
-from onnxopt.report.data import Check, Report, Timing
-from onnxopt.runtime.sizes import Shapes
+from onnxopt.report import tables, words
+from onnxopt.report.data import Report
 
-_MOST_RULES = 10
+STYLES = {"good": "bold green", "bad": "bold red", "neutral": "bold"}
+_MOST_RULES = 8
+_MOST_NOTES = 8
+_LONGEST_CELL = 300
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Names come from the model's file, so they must not act as markup or as escape codes."""
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), style)
+    """Text that acts neither as markup nor as escape codes."""
+    return Text(words.printable(text), style)
 
 
-def render(report: Report) -> RenderableType:
-    facts = Table.grid(padding=(0, 2))
-    facts.add_column(style="dim", no_wrap=True)
-    facts.add_column(overflow="fold")
-    facts.add_row("rewrites", _rewrites(report))
-    facts.add_row("nodes", f"{report.before.nodes:,} -> {report.after.nodes:,}")
-    facts.add_row("size", f"{decimal(report.before.bytes)} -> {decimal(report.after.bytes)}")
-    facts.add_row("latency", plain(_latency(report)))
-    facts.add_row("checked", plain(_checked(report.check)))
-    if report.declined:
-        facts.add_row("declined", f"{len(report.declined):,}; --report FILE.json has the reasons")
-    bugs = [f"Rolled back {r.rule if r.whole_rule else r.id}: {r.reason}" for r in report.rollbacks]
-    bugs += [f"The rule {f.rule} failed at {f.node} and was skipped there: {f.reason}" for f in report.faults]
-    notes = [
-        plain(note)
-        for note in (*report.check.notes, *(f.text for f in report.findings if f.is_headline), *report.hints)
-    ]
-    return Group(_headline(report), facts, *(plain(bug, "yellow") for bug in bugs), *notes)
+def facts(rows: Mapping[str, str | list[str]]) -> RenderableType:
+    grid = rich.table.Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, lines in rows.items():
+        grid.add_row(plain(label), Group(*map(plain, [lines] if isinstance(lines, str) else lines)))
+    return grid
 
 
-def _headline(report: Report) -> Text:
-    timing = report.timing
-    if timing is None:
-        speed = "not timed"
-    elif timing.outcome == "no change":
-        speed = "no change in speed"
-    else:
-        speed = (
-            f"{timing.speedup.median:.2f}x {'faster' if timing.outcome == 'faster' else 'the speed (slower)'}"
-        )
-    proof = {"end to end": "same outputs", "by region": "checked by region", "none": "not verified"}
-    is_gain = timing is not None and timing.outcome == "faster"
-    return plain(
-        f"{report.output}: {speed}, {proof[report.check.method]}", "bold green" if is_gain else "bold"
-    )
+def table(content: tables.Table, most: int | None = None) -> RenderableType:
+    grid = rich.table.Table(box=None, pad_edge=False, header_style="dim", show_header=bool(content.columns))
+    for index, column in enumerate(content.columns or [""] * len(content.rows[0])):
+        grid.add_column(plain(column), justify="right" if index in content.right else "left", overflow="fold")
+    for row in content.rows[:most]:
+        grid.add_row(*(plain(words.shortened(cell, _LONGEST_CELL)) for cell in row))
+    rest = len(content.rows) - grid.row_count
+    footer = [plain(f"and {rest:,} more; --verbose lists all", "dim")] if rest else []
+    header = [plain(""), plain(content.title, "bold")] if content.title else []
+    return Group(*header, grid, *footer)
 
 
-def _rewrites(report: Report) -> RenderableType:
-    counts = Counter(rewrite.rule for rewrite in report.rewrites).most_common()
-    table = Table.grid(padding=(0, 1))
-    table.add_column(justify="right")
-    for rule, count in counts[:_MOST_RULES]:
-        table.add_row(f"{count:,}", rule)
-    if rest := counts[_MOST_RULES:]:
-        table.add_row(f"{sum(count for _, count in rest):,}", f"by {len(rest)} other rules")
-    return table if counts else "none"
-
-
-def _latency(report: Report) -> str:
-    timing: Timing | None = report.timing
-    if timing is None:
-        return "not measured"
-    threads = report.environment.threads
-    return (
-        f"{timing.before_ms.median:.3g} ms -> {timing.after_ms.median:.3g} ms "
-        f"({timing.speedup.low:.2f}x to {timing.speedup.high:.2f}x) at {_shapes(timing.shapes)}, "
-        f"{'default threads' if threads is None else '1 thread' if threads == 1 else f'{threads} threads'}"
-    )
-
-
-def _shapes(shapes: Shapes) -> str:
-    listed = [f"{name}:{','.join(map(str, shape))}" for name, shape in shapes.items()]
-    return " ".join(listed[:3]) + (" ..." if len(listed) > 3 else "") or "no input"
-
-
-def _checked(check: Check) -> str:
-    if check.method == "none":
-        return "nothing (--no-verify)"
-    error = f"largest error {check.largest_error:.1e}"
-    if check.method == "by region":
-        skipped = f", {check.regions_unchecked:,} could not be run" if check.regions_unchecked else ""
-        return f"{check.regions_checked:,} rewrites, each on its own inputs{skipped}; {error}"
-    real = sum(not each.generated for each in check.inputs)
-    sizes = len({str(each.shapes) for each in check.inputs})
-    inputs = " and ".join(
-        f"{n} {what}" for n, what in ((real, "real"), (len(check.inputs) - real, "generated")) if n
-    )
-    return f"end to end on {inputs} inputs of {sizes} size{'s' * (sizes > 1)}; {error}"
+def render(report: Report, *, verbose: bool = False) -> RenderableType:
+    counts = dict(Counter(rewrite.rule for rewrite in report.rewrites).most_common())
+    rows: dict[str, str | list[str]] = {
+        "rewrites": words.tally(counts, _MOST_RULES) or "none",
+        **words.facts(report),
+    }
+    if report.declined and not verbose:
+        rows["declined"] = f"{len(report.declined):,}; --verbose or --report has the reasons"
+    lines = [*(plain(text, "yellow") for text in words.warnings(report)), *map(plain, words.notes(report))]
+    if len(lines) > _MOST_NOTES and not verbose:
+        lines[_MOST_NOTES:] = [
+            plain(f"--verbose has {words.counted(len(lines) - _MOST_NOTES, 'more note')}.")
+        ]
+    headline = plain(f"{words.subject(report)}: {words.verdict(report)}", STYLES[words.mood(report)])
+    details = [table(each) for each in tables.details(report)] if verbose else []
+    return Group(headline, facts(rows), *lines, *details)

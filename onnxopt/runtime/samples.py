@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+from google.protobuf.message import DecodeError
 from onnx_ir import Value
 
 from onnxopt.errors import BadInput, unknown_name
@@ -18,6 +23,11 @@ from onnxopt.options import StrPath
 from onnxopt.runtime.process import Feed
 
 HOW_TO_SAVE = "Save one with numpy.savez('sample.npz', **{input_name: array})."
+_PROTOS: dict[type, tuple[Any, Callable[[Any], Any]]] = {
+    ir.TensorType: (onnx.TensorProto, onnx.numpy_helper.to_array),
+    ir.SequenceType: (onnx.SequenceProto, onnx.numpy_helper.to_list),
+    ir.OptionalType: (onnx.OptionalProto, onnx.numpy_helper.to_optional),
+}
 
 
 def read_samples(
@@ -26,31 +36,73 @@ def read_samples(
     """Each sample as the model takes it, under a label for messages."""
     samples: dict[str, Feed] = {}
     for index, item in enumerate(given):
-        found = [(f"sample {index + 1}", item)] if isinstance(item, Mapping) else _read(Path(item))
+        found: list[tuple[str, Mapping[str, Any]]]
+        if isinstance(item, Mapping):
+            found = [(f"sample {index + 1}", item)]
+        elif not isinstance(item, str | os.PathLike):
+            raise BadInput(
+                f"A sample is a path, or a dict of arrays by input name, not {type(item).__name__}."
+            )
+        else:
+            try:
+                found = [(str(place), _read(model, place)) for place in _places(Path(item))]
+            except OSError as error:
+                raise BadInput(
+                    f"Cannot read the sample {error.filename or item}: {error.strerror}."
+                ) from None
         samples.update({label: _fitted(model, label, adapt(dict(arrays))) for label, arrays in found})
     return samples
 
 
-def _read(path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    files = (
-        sorted(f for f in path.iterdir() if f.suffix.lower() == ".npz" and f.name[0] != ".")
-        if path.is_dir()
-        else [path]
-    )
-    if not files:
-        raise BadInput(f"The folder {path} holds no .npz file. {HOW_TO_SAVE}")
-    for file in files:
-        try:
-            archive = np.load(file, allow_pickle=False)
-            if not isinstance(archive, Mapping):
-                raise ValueError("it holds one array with no name")
-            yield str(file), dict(archive)
-        except OSError as error:
-            raise BadInput(f"Cannot read the sample {file}: {error.strerror}.") from None
-        except (ValueError, EOFError, zipfile.BadZipFile):
-            raise BadInput(
-                f"{file} is no .npz of plain arrays (pickles are never loaded). {HOW_TO_SAVE}"
-            ) from None
+def _places(path: Path) -> list[Path]:
+    """The files and the test_data_set_N folders that hold one sample each."""
+    if not path.is_dir() or _tensor_files(path):
+        return [path]
+    inside = sorted(each for each in path.iterdir() if not each.name.startswith("."))
+    found = [each for each in inside if each.suffix.lower() in (".npz", ".npy") or _tensor_files(each)]
+    if not found:
+        raise BadInput(f"The folder {path} holds no .npz, .npy or test_data_set_N sample. {HOW_TO_SAVE}")
+    return found
+
+
+def _tensor_files(folder: Path) -> dict[int, Path]:
+    numbered = ((file.stem.removeprefix("input_"), file) for file in folder.glob("input_*.pb"))
+    return dict(sorted((int(index), file) for index, file in numbered if index.isdecimal()))
+
+
+def _read(model: Model, place: Path) -> Mapping[str, Any]:
+    if place.is_dir():
+        return dict(_read_proto(model, index, file) for index, file in _tensor_files(place).items())
+    try:
+        with place.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, Mapping):
+                return dict(loaded)
+    except (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error, TokenError):
+        raise BadInput(
+            f"{place} is no .npz or .npy of plain arrays (pickles are never loaded). {HOW_TO_SAVE}"
+        ) from None
+    if len(names := [name_of(value) for value in model.required_inputs]) != 1:
+        raise BadInput(f"{place} holds one array, and the model has {len(names)} inputs. {HOW_TO_SAVE}")
+    return {names[0]: loaded}
+
+
+def _read_proto(model: Model, index: int, file: Path) -> tuple[str, Any]:
+    """An input as ONNX's own tests store it. Its name counts if the model knows it, and else its number."""
+    inputs = model.required_inputs + model.overridable
+    if index >= len(inputs):
+        raise BadInput(f"{file} is one input too many: the model has {len(inputs)}.")
+    empty, convert = _PROTOS.get(type(inputs[index].type), _PROTOS[ir.TensorType])
+    try:
+        proto = empty.FromString(file.read_bytes())
+        if isinstance(proto, onnx.TensorProto) and proto.data_location == proto.EXTERNAL:
+            raise ValueError("its data is in another file")
+        is_known = any(value.name == proto.name for value in inputs)
+        return proto.name if is_known else name_of(inputs[index]), convert(proto)
+    except (DecodeError, KeyError, TypeError, ValueError) as error:
+        raise BadInput(
+            f"{file} is no whole {empty.__name__}: {str(error).rstrip('.')}. {HOW_TO_SAVE}"
+        ) from None
 
 
 def _fitted(model: Model, label: str, arrays: Mapping[str, Any]) -> Feed:
@@ -69,15 +121,24 @@ def _converted(value: Value, label: str, data: Any) -> Any:
         return data
     array, wanted = np.asarray(data), numpy_dtype(value)
     check_shape(value, array.shape, label)
+    if array.dtype == wanted and wanted.kind != "O":
+        return array
     if value.dtype == ir.DataType.STRING and array.dtype.kind in "OSU":
-        return array.astype(str).astype(object)
+        texts = [
+            item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in array.flat
+        ]
+        return np.array(texts, object).reshape(array.shape)
     if array.dtype.kind in "biuf" and wanted.kind != "O":
         with np.errstate(all="ignore"):
             converted = array.astype(wanted)
         # Rounding a float64 is what the user's own code does. Any other change of value is a mistake.
-        if array.dtype.kind == wanted.kind == "f" or np.array_equal(converted, array):
+        is_rounded = array.dtype.kind == wanted.kind == "f" and (np.isinf(converted) == np.isinf(array)).all()
+        if is_rounded or np.array_equal(converted, array):
             return converted
-    raise BadInput(f"In {label}, {value.name!r} is {array.dtype}, with values that {wanted} cannot hold.")
+    name = "string" if wanted.kind == "O" else wanted
+    raise BadInput(
+        f"In {label}, {value.name!r} is {array.dtype}, with values that {name} cannot hold. Convert it."
+    )
 
 
 def check_shape(value: Value, shape: Sequence[int], label: str) -> None:

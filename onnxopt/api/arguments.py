@@ -1,0 +1,92 @@
+"""From a caller's arguments to what the engine works with."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+
+from onnxopt.errors import BadInput, unknown_name
+from onnxopt.graph.source import Source
+from onnxopt.job import Job, Progress
+from onnxopt.options import Options, StrPath
+from onnxopt.rewrite import Rule
+from onnxopt.runtime.feeds import Trial
+from onnxopt.runtime.process import RunFailed, Runtime
+
+ModelLike: TypeAlias = StrPath | onnx.ModelProto
+Paths: TypeAlias = StrPath | Sequence[StrPath]
+Samples: TypeAlias = Sequence[StrPath | Mapping[str, Any]]
+GivenShapes: TypeAlias = Mapping[str, Sequence[int]]
+
+_TRIVIAL = '<ir_version: 7, opset_import: ["": 13]> g () => (float y) { y = Constant<value_float = 0.0>() }'
+
+
+def silently(_: str) -> None:
+    """The default for `progress`."""
+
+
+def source_of(model: ModelLike) -> Source:
+    if not isinstance(model, str | os.PathLike | onnx.ModelProto):
+        raise BadInput(f"The model must be a path or an onnx.ModelProto, not {type(model).__name__}.")
+    return Source(model if isinstance(model, onnx.ModelProto) else Path(model))
+
+
+def paths_of(given: Paths) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | os.PathLike) else [Path(each) for each in given]
+
+
+def options_of(keywords: Mapping[str, Any]) -> Options:
+    known = [field.name for field in dataclasses.fields(Options)]
+    for name in keywords:
+        if name not in known:
+            raise unknown_name("option", name, known)
+    return Options(**keywords)
+
+
+@contextlib.contextmanager
+def open_job(
+    model: ModelLike, options: Options, custom_ops: Paths, progress: Progress, rules: Sequence[Rule] = ()
+) -> Iterator[Job]:
+    source, libraries = source_of(model), paths_of(custom_ops)
+    with (
+        Runtime([str(path.absolute()) for path in libraries]) as runtime,
+        tempfile.TemporaryDirectory(prefix="onnxopt-") as scratch,
+    ):
+        runtime.start()  # It imports ONNX Runtime while the model is being read.
+        if libraries:
+            _check_libraries(runtime, libraries)
+        yield Job(source, options, rules, runtime, Path(scratch), progress)
+
+
+def _check_libraries(runtime: Runtime, libraries: Sequence[Path]) -> None:
+    """A bad library would otherwise pass for a model that does not run."""
+    for path in libraries:
+        if not path.is_file():
+            raise BadInput(f"There is no op library at {path}. Give --custom-ops a .so, .dylib or .dll file.")
+    try:
+        runtime.run_once(onnx.parser.parse_model(_TRIVIAL), {})
+    except RunFailed as failure:
+        raise BadInput(
+            f"Cannot load --custom-ops: {failure}. It must be built for ONNX Runtime, on this platform."
+        ) from None
+
+
+def trials_of(job: Job) -> list[Trial]:
+    """For the commands that can do nothing with a model that does not run."""
+    if job.reference.failure is not None:
+        raise does_not_run(job.source, job.reference.failure)
+    return job.reference.trials
+
+
+def does_not_run(source: Source, why: object) -> BadInput:
+    return BadInput(
+        f"ONNX Runtime cannot run {source.label}: {str(why).rstrip('.')}. "
+        "Give its inputs with --sample or --shape, or its own ops with --custom-ops."
+    )

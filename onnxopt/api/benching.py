@@ -1,0 +1,120 @@
+"""`onnxopt.bench`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from onnxopt.api.arguments import (
+    GivenShapes,
+    ModelLike,
+    Paths,
+    Samples,
+    does_not_run,
+    open_job,
+    silently,
+    source_of,
+    trials_of,
+)
+from onnxopt.errors import BadInput
+from onnxopt.graph.source import Source
+from onnxopt.job import Job, Progress
+from onnxopt.options import Options
+from onnxopt.report.data import Environment, by_op
+from onnxopt.report.document import Document
+from onnxopt.runtime import profile as profiler
+from onnxopt.runtime.feeds import Trial
+from onnxopt.runtime.memory import peak_megabytes
+from onnxopt.runtime.probes import runnable
+from onnxopt.runtime.process import RunFailed
+from onnxopt.runtime.sizes import Shapes
+from onnxopt.runtime.timing import Estimate, outcome, race
+
+_ROUNDS = (7, 100_000)
+
+
+@dataclass(frozen=True)
+class Entry:
+    model: str
+    shapes: Shapes
+    milliseconds: Estimate
+    # Over the first model.
+    speedup: Estimate
+    outcome: Literal["faster", "slower", "no change"]
+    load_ms: float
+    peak_mb: float | None
+    # Milliseconds, the costliest first, if a profile was asked for.
+    ops: dict[str, float]
+    nodes: list[profiler.NodeTime]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark(Document):
+    environment: Environment
+    rounds: int
+    models: list[Entry]
+
+
+def bench(
+    *models: ModelLike,
+    samples: Samples = (),
+    shapes: GivenShapes | None = None,
+    threads: int | None = None,
+    seconds: float = 3.0,
+    profile: bool = False,
+    custom_ops: Paths = (),
+    progress: Progress = silently,
+) -> Benchmark:
+    """Time the models in turns, at ONNX Runtime's default optimization level."""
+    if not models:
+        raise BadInput("Give at least one model to time.")
+    if not 0 < seconds < math.inf:
+        raise BadInput(f"--seconds takes a number above 0, not {seconds}.")
+    options, sources = Options(samples=samples, shapes=shapes or {}, threads=threads), map(source_of, models)
+    with open_job(models[0], options, custom_ops, progress) as job:
+        trials = [(source, _trial_for(job, source)) for source in sources]
+        entrants = [(runnable(source), trial.feed) for source, trial in trials]
+        progress("Timing")
+        try:
+            times = race(job.runtime, entrants, threads, seconds=seconds, rounds=_ROUNDS)
+            progress("Measuring memory")
+            peaks = [peak_megabytes(*entrant, threads, job.runtime.libraries) for entrant in entrants]
+            profiles = [profiler.profile(job.runtime, *each, threads) if profile else [] for each in entrants]
+        except RunFailed as failure:
+            raise BadInput(f"The timing failed: {failure}. Try each model on its own.") from None
+    entries = [
+        Entry(
+            source.label,
+            trial.shapes,
+            times.milliseconds(index),
+            times.speedup(index),
+            outcome(times.speedup(index)),
+            1000 * times.load_seconds[index],
+            peaks[index] or None,
+            by_op(profiles[index]),
+            sorted(profiles[index], key=lambda node: -node.milliseconds),
+        )
+        for index, (source, trial) in enumerate(trials)
+    ]
+    return Benchmark(environment=Environment.here(threads), rounds=len(times.rounds), models=entries)
+
+
+def _trial_for(job: Job, source: Source) -> Trial:
+    """The first model's input, or one that is made up for a model with another interface."""
+    trial = trials_of(job)[0]
+    source.read()  # It names what is wrong with a file better than the runtime does.
+    if _failure(job, source, trial) is not None:
+        trial = trials_of(replace(job, source=source, options=Options()))[0]
+        if (failure := _failure(job, source, trial)) is not None:
+            raise does_not_run(source, failure)
+    return trial
+
+
+def _failure(job: Job, source: Source, trial: Trial) -> RunFailed | None:
+    try:
+        with job.runtime.session(runnable(source), optimized=True, threads=job.options.threads) as session:
+            session.run(trial.feed)
+    except RunFailed as failure:
+        return failure
+    return None

@@ -1,0 +1,178 @@
+"""`onnxopt.optimize`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from onnxopt.api.arguments import ModelLike, Paths, open_job, options_of, paths_of, silently
+from onnxopt.api.contest import Contest, profile_runs
+from onnxopt.api.gate import GateFailed, judge
+from onnxopt.errors import BadInput
+from onnxopt.graph.model import Model
+from onnxopt.graph.save import check_writable, save, to_proto, total_bytes
+from onnxopt.graph.source import file_format
+from onnxopt.job import Job, Progress
+from onnxopt.options import Options, StrPath
+from onnxopt.pipeline import Pipeline
+from onnxopt.proof import Attempt, Proof
+from onnxopt.report.compatibility import oldest_runtime
+from onnxopt.report.data import Check, Environment, Report, Summary, Timing
+from onnxopt.report.files import check_report_path, write_report
+from onnxopt.report.hints import hints
+from onnxopt.rules import catalog, select
+
+
+class Result:
+    """The optimized model and the report. It unpacks: `model, report = optimize(...)`."""
+
+    def __init__(self, model: Model | Path, report: Report) -> None:
+        self._model = model
+        self.report = report
+
+    @functools.cached_property
+    def model(self) -> onnx.ModelProto:
+        """With all its weights in memory, once it is asked for."""
+        if isinstance(self._model, Path):
+            return onnx.load_model(self._model, file_format(self._model))
+        return to_proto(self._model)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.model, self.report))
+
+
+def optimize(
+    model: ModelLike,
+    output: StrPath | None = None,
+    *,
+    reports: Paths = (),
+    profile: bool = False,
+    min_speedup: float | None = None,
+    dry_run: bool = False,
+    custom_ops: Paths = (),
+    progress: Progress = silently,
+    **options: Any,
+) -> Result:
+    """Optimize a model, prove the result, and write it to `output` if that is given.
+
+    The other keywords are the fields of `onnxopt.options.Options`. A given proto is left as it is.
+    Raises BadInput or CheckFailed, and then writes no model.
+    """
+    started, settings, report_files = time.perf_counter(), options_of(options), paths_of(reports)
+    rules = select(catalog(), settings.only, settings.skip)
+    destination = None if output is None or dry_run else Path(output)
+    _check_gate(min_speedup, settings)
+    _check_files(model, output, report_files, settings)
+    if destination is not None:
+        check_writable(destination)
+    with open_job(model, settings, custom_ops, progress, rules) as job:
+        attempt, report = _prove(job)
+        if report.timing is not None:
+            contest = Contest(job, attempt.file)
+            report = _measured(report, report.timing, contest, in_full=profile or bool(report_files))
+        if min_speedup is not None:
+            gate, timing = judge(min_speedup, report.timing, lambda: contest.race())
+            report, destination = (
+                replace(report, gate=gate, timing=timing),
+                destination if gate.passed else None,
+            )
+        progress("Saving")
+        size = total_bytes(attempt.model) if destination is None else save(attempt.model, destination)
+    report = replace(
+        report,
+        output=None if output is None else str(output),
+        written=destination is not None,
+        after=replace(report.after, bytes=size),
+        seconds=time.perf_counter() - started,
+    )
+    for path in report_files:
+        write_report(report, path)
+    if report.gate is not None and not report.gate.passed:
+        raise GateFailed(report)
+    return Result(destination or attempt.model, report)
+
+
+def _prove(job: Job) -> tuple[Attempt, Report]:
+    """The result, and the report as far as it can be told before anything is written."""
+    options = job.options
+    job.progress("Loading")
+    loaded = job.load()
+    before = Summary.of(loaded, loaded.stored_bytes)
+    job.samples(loaded)  # A bad sample is reported now, and not after the work.
+    job.progress("Rewriting")
+    proof = Proof(Pipeline(job))
+    attempt = Attempt(job, proof.pipeline.run(job.converted(loaded)))
+    attempt, check, timing = proof.run(attempt) if options.verify else (attempt, Check.skipped(), None)
+    is_exact = options.precision == "fp32" and options.io_precision == "keep" and not options.broadcast_fp16
+    return attempt, Report(
+        input=job.source.label if isinstance(job.source.given, Path) else None,
+        target=options.target,
+        precision=options.precision,
+        exact=is_exact,
+        max_error=None if is_exact else options.error_budget or None,
+        oldest_onnxruntime=oldest_runtime(attempt.model),
+        environment=Environment.here(options.threads),
+        before=before,
+        after=Summary.of(attempt.model, 0),
+        check=check,
+        timing=timing,
+        hints=hints(attempt.model, options, timing),
+        rollbacks=proof.rollbacks,
+        faults=list(attempt.journal.faults.values()),
+        findings=list(attempt.journal.findings.values()),
+        tuning=proof.pipeline.tuning,
+        rewrites=attempt.journal.rewrites,
+        declined=attempt.journal.standing_refusals(attempt.model),
+    )
+
+
+def _measured(report: Report, timing: Timing, contest: Contest, *, in_full: bool) -> Report:
+    """Each measurement loads both models again. A tuner's choice may cost memory, so that is always told."""
+    has_chosen = report.tuning is not None and any(
+        each.chosen is not None for each in report.tuning.decisions
+    )
+    return replace(
+        report,
+        memory=contest.memory() if in_full or has_chosen else None,
+        profile=contest.profile(profile_runs(report.before.nodes, timing.before_ms.median))
+        if in_full
+        else None,
+    )
+
+
+def _check_gate(min_speedup: float | None, options: Options) -> None:
+    if min_speedup is not None and not 0 < min_speedup < math.inf:
+        raise BadInput(f"--min-speedup takes a ratio above 0, such as 1.2, not {min_speedup}.")
+    if min_speedup is not None and not options.verify:
+        raise BadInput("--min-speedup needs the timing that --no-verify skips. Leave one of them out.")
+
+
+def _check_files(model: ModelLike, output: StrPath | None, reports: Sequence[Path], options: Options) -> None:
+    """OUT may take the place of IN. No other file that is written may take the place of one in use."""
+    samples = [("a sample", sample) for sample in options.samples]
+    if output is not None:
+        _refuse_overwriting(Path(output), samples)
+    for path in reports:
+        _refuse_overwriting(path, [("IN", model), ("OUT", output), *samples])
+        check_report_path(path)
+
+
+def _refuse_overwriting(path: Path, in_use: Sequence[tuple[str, object]]) -> None:
+    for role, other in in_use:
+        if isinstance(other, str | os.PathLike) and _is_same_file(path, Path(other)):
+            raise BadInput(f"Writing {path} would overwrite {role}. Give it another name.")
+
+
+def _is_same_file(one: Path, other: Path) -> bool:
+    try:
+        return one.samefile(other)
+    except OSError:
+        return os.path.realpath(one) == os.path.realpath(other)

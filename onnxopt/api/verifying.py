@@ -1,0 +1,132 @@
+"""`onnxopt.verify`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from onnxopt.api.arguments import (
+    GivenShapes,
+    ModelLike,
+    Paths,
+    Samples,
+    open_job,
+    silently,
+    source_of,
+    trials_of,
+)
+from onnxopt.errors import BadInput
+from onnxopt.graph.load import load
+from onnxopt.graph.model import Model
+from onnxopt.graph.values import Array, name_of
+from onnxopt.job import Progress
+from onnxopt.options import Options
+from onnxopt.report.data import Check
+from onnxopt.report.document import Document
+from onnxopt.runtime.compare import Budget, Difference, Tolerance
+from onnxopt.runtime.divergence import Divergence, first_divergence
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification(Document):
+    """True only if the models were shown to be the same."""
+
+    a: str
+    b: str
+    # Undecided: they differ, but in a way that rounding alone can cause in such a model.
+    outcome: Literal["same", "different", "undecided"]
+    problem: str | None = None
+    excuse: str | None = None
+    divergence: Divergence | None = None
+    check: Check | None = None
+
+    def __bool__(self) -> bool:
+        return self.outcome == "same"
+
+
+def verify(
+    a: ModelLike,
+    b: ModelLike,
+    *,
+    samples: Samples = (),
+    shapes: GivenShapes | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_error: float | None = None,
+    custom_ops: Paths = (),
+    progress: Progress = silently,
+) -> Verification:
+    """Check that `b` gives the outputs of `a`, on inputs that `a` accepts. A mismatch raises nothing."""
+    tolerance, other = _tolerance(rtol, atol, max_error), source_of(b)
+    with open_job(a, Options(samples=samples, shapes=shapes or {}), custom_ops, progress) as job:
+        progress("Loading")
+        models = job.load(), load(other)
+        result = Verification(a=job.source.label, b=other.label, outcome="different")
+        if (problem := _interface_problem(*models)) is not None:
+            return replace(result, problem=problem)
+        frozen = {v.name for v in models[0].overridable} - {v.name for v in models[1].graph.inputs}
+        job.options = replace(job.options, freeze_initializers=bool(frozen))
+        reference, trials = job.reference, trials_of(job)
+        if max_error is not None:  # Narrow numbers are fitted to real data, and say nothing on noise.
+            trials = [trial for trial in trials if trial.is_real] or trials
+        if type(tolerance) is not Tolerance:  # The caller's limits are in the units of the outputs.
+            trials = [replace(t, outputs={n: t.outputs[n] for n in reference.output_names}) for t in trials]
+        reference.trials = trials
+        progress("Checking the outputs")
+        verdict = reference.check(other, models[1], tolerance)
+        if verdict.problem is None:
+            check = Check.end_to_end(verdict)
+            if frozen:
+                check.notes.append(f"A lets a caller override {len(frozen)} of the weights, and B does not.")
+            return replace(result, outcome="same", check=check)
+        progress("Finding where they part")
+        sides = (job.source, models[0]), (other, models[1])
+        return replace(
+            result,
+            outcome="different" if verdict.failed else "undecided",
+            problem=verdict.problem,
+            excuse=verdict.excuse,
+            divergence=first_divergence(job.runtime, *sides, [trial.feed for trial in trials], tolerance),
+        )
+
+
+def _interface_problem(a: Model, b: Model) -> str | None:
+    for role, wanted, side, offered in (
+        ("input", a.required_inputs, "B", b.graph.inputs),
+        ("input", b.required_inputs, "A", a.graph.inputs),
+        ("output", a.graph.outputs, "B", b.graph.outputs),
+    ):
+        names = {name_of(value) for value in offered}
+        if missing := [name_of(value) for value in wanted if value.name not in names]:
+            return f"{side} has no {role} named {missing[0]!r}"
+    return None
+
+
+@dataclass(frozen=True)
+class _Close(Tolerance):
+    """As numpy.allclose."""
+
+    rtol: float
+    atol: float
+
+    def compare_finite(self, want: Array, got: Array, least_scale: float) -> Difference:
+        error = super().compare_finite(want, got, least_scale).error
+        gaps = np.abs(np.subtract(got, want, dtype=np.float64))
+        wrong = gaps[gaps > self.atol + self.rtol * np.abs(want, dtype=np.float64)]
+        if not wrong.size:
+            return Difference(error)
+        return Difference(error, f"is off by up to {wrong.max():.2g} in {wrong.size} of {want.size} values")
+
+
+def _tolerance(rtol: float | None, atol: float | None, max_error: float | None) -> Tolerance:
+    for flag, limit in (("--rtol", rtol), ("--atol", atol), ("--max-error", max_error)):
+        if limit is not None and not 0 <= limit < math.inf:
+            raise BadInput(f"{flag} takes a number, 0 or more, not {limit}.")
+    if rtol is None and atol is None:
+        return Tolerance() if max_error is None else Budget(max_error)
+    if max_error is not None:
+        raise BadInput("--max-error judges whole outputs, and --rtol and --atol each element. Give one kind.")
+    return _Close(rtol or 0.0, atol or 0.0)

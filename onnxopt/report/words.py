@@ -1,0 +1,148 @@
+"""What the report says, in the same words in every view."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from onnxopt.report.compatibility import NEWEST, OLDEST
+from onnxopt.report.data import Check, Environment, Report
+from onnxopt.runtime.sizes import Shapes
+from onnxopt.runtime.timing import Estimate, outcome
+
+
+def printable(text: str) -> str:
+    """Names come from the model's file, and may hold line breaks, escape codes or changes of direction."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def shortened(text: str, most: int) -> str:
+    """Names differ most at their ends, so the middle goes."""
+    return text if len(text) <= most else f"{text[: most // 2 - 2]}...{text[-(most // 2 - 1) :]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def some(names: Sequence[str], most: int = 3, between: str = ", ") -> str:
+    return between.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def tally(counts: Mapping[str, int], most: int) -> list[str]:
+    """A line for each of the first counts, and one for the rest."""
+    pairs = list(counts.items())
+    if len(rest := pairs[most:]) > 1:
+        pairs[most:] = [(f"of {len(rest)} other kinds", sum(count for _, count in rest))]
+    width = max((len(f"{count:,}") for _, count in pairs), default=0)
+    return [f"{count:>{width},} {name}" for name, count in pairs]
+
+
+def number(value: float) -> str:
+    """Three digits, and no exponent for a large number."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def scaled(value: float, unit: str = "") -> str:
+    power = min(4, int(math.log10(max(value, 1)) // 3))
+    return f"{number(value / 1000**power)} {('', 'k', 'M', 'G', 'T')[power]}{unit}".rstrip()
+
+
+def shapes(sizes: Shapes) -> str:
+    listed = [f"{name}:{','.join(map(str, shape))}" for name, shape in sizes.items() if shape]
+    return some(listed, between=" ") or "fixed sizes"
+
+
+def machine(environment: Environment) -> str:
+    threads = "default threads" if environment.threads is None else counted(environment.threads, "thread")
+    return f"{environment.cpu}, {threads}, ONNX Runtime {environment.onnxruntime}"
+
+
+def loads_in(oldest: str | None) -> str:
+    if oldest is None:
+        return f"no ONNX Runtime up to {NEWEST}"
+    return f"ONNX Runtime {oldest} and later" + ", and perhaps earlier" * (oldest == OLDEST)
+
+
+def interval(speedup: Estimate) -> str:
+    return f"{speedup.low:.2f}x to {speedup.high:.2f}x"
+
+
+def speed(speedup: Estimate) -> str:
+    return {
+        "faster": f"{speedup.median:.2f}x faster",
+        "slower": f"{speedup.median:.2f}x the speed (slower)",
+        "no change": "no change in speed",
+    }[outcome(speedup)]
+
+
+def checked(check: Check, max_error: float | None = None) -> str:
+    if check.method == "none":
+        return "nothing (--no-verify)"
+    error = f"largest error {check.largest_error:.1e}"
+    if check.method == "by region":
+        skipped = f", and {check.regions_unchecked:,} not checked" if check.regions_unchecked else ""
+        return f"{counted(check.regions_checked, 'rewrite')}, each on its own inputs{skipped}; {error}"
+    real = sum(not each.generated for each in check.inputs)
+    kinds = ((real, "real"), (len(check.inputs) - real, "generated"))
+    inputs = " and ".join(f"{count} {kind}" for count, kind in kinds if count)
+    sizes = counted(len({str(each.shapes) for each in check.inputs}), "size")
+    budget = f" (budget {max_error:g})" if max_error else ""
+    return f"end to end on {inputs} input{'s' * (len(check.inputs) > 1)} of {sizes}; {error}{budget}"
+
+
+def subject(report: Report) -> str:
+    return (report.output if report.written else None) or report.input or "the model"
+
+
+def verdict(report: Report) -> str:
+    proof = {
+        "end to end": "same outputs" if report.exact else "outputs within the error budget",
+        "by region": "checked by region" if report.exact else "error of the narrowed numbers not measured",
+        "none": "not verified",
+    }[report.check.method]
+    timed = "not timed" if report.timing is None else speed(report.timing.speedup)
+    return f"{timed}, {proof}" + ("" if report.written else "; nothing written")
+
+
+def mood(report: Report) -> Literal["good", "bad", "neutral"]:
+    result = report.timing and report.timing.outcome
+    if result == "slower" or (report.gate is not None and not report.gate.passed):
+        return "bad"
+    return "good" if result == "faster" else "neutral"
+
+
+def facts(report: Report) -> dict[str, str]:
+    found = {
+        "nodes": f"{report.before.nodes:,} -> {report.after.nodes:,}",
+        "size": f"{scaled(report.before.bytes, 'B')} -> {scaled(report.after.bytes, 'B')}",
+    }
+    if (timing := report.timing) is not None:
+        found["latency"] = (
+            f"{number(timing.before_ms.median)} ms -> {number(timing.after_ms.median)} ms "
+            f"({interval(timing.speedup)}) at {shapes(timing.shapes)}"
+        )
+        found["load time"] = f"{number(timing.before_load_ms)} ms -> {number(timing.after_load_ms)} ms"
+    if (memory := report.memory) is not None:
+        found["memory"] = f"{number(memory.before_mb)} MB -> {number(memory.after_mb)} MB at its peak"
+    if (tuning := report.tuning) is not None and tuning.decisions:
+        made = sum(decision.chosen is not None for decision in tuning.decisions)
+        found["tuned"] = f"{made:,} of {counted(len(tuning.decisions), 'choice')} taken"
+    if timing is not None or "tuned" in found:
+        found["machine"] = machine(report.environment)
+    found["checked"] = checked(report.check, report.max_error)
+    if report.gate is not None:
+        found["gate"] = f"{'passed' if report.gate.passed else 'FAILED'}: {report.gate.reason}"
+    return found | {"loads in": loads_in(report.oldest_onnxruntime)}
+
+
+def warnings(report: Report) -> list[str]:
+    return [
+        *(f"Rolled back {r.rule if r.whole_rule else r.id}: {r.reason}" for r in report.rollbacks),
+        *(f"The rule {f.rule} failed at {f.node} and was skipped there: {f.reason}" for f in report.faults),
+    ]
+
+
+def notes(report: Report) -> list[str]:
+    return [*report.check.notes, *(each.text for each in report.findings if each.is_headline), *report.hints]
