@@ -1,0 +1,62 @@
+"""What one choice is made for: a Conv, or the dense layers that read one value."""
+
+from __future__ import annotations
+
+import abc
+import enum
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from onnx_ir import Value
+
+from onnxopt.graph.values import Array, name_of
+from onnxopt.precision.int8.calibration import Activation
+from onnxopt.rewrite import Builder
+from onnxopt.rules.layer import Layer
+
+# Errors are estimated on this many positions and output channels.
+SOME = 128
+
+
+class Form(enum.StrEnum):
+    PER_TENSOR = "dynamic, a scale per tensor"
+    SMOOTHED = "dynamic, smoothed, a scale per tensor"
+    PER_TOKEN = "dynamic, smoothed, a scale per token"
+    BLOCKS = "block-wise MatMulNBits"
+    STATIC = "static"
+
+
+class Unit(abc.ABC):
+    # The mean square of the error that each form causes in the layers' results, and of those results.
+    noise: dict[Form, float]
+    power: float
+
+    def __init__(self, layers: Sequence[Layer], seen: Activation) -> None:
+        self.layers, self.seen = layers, seen
+        self.name = name_of(layers[0].node)
+
+    @abc.abstractmethod
+    def result_shape(self, layer: Layer, sample: int) -> tuple[int, ...]: ...
+
+    @abc.abstractmethod
+    def build(self, g: Builder, layers: Sequence[Layer], form: Form) -> dict[Value, Value]:
+        """The replacements for `layers`, which are this unit's in some copy of the model."""
+
+
+# A unit that is left out stays in fp32.
+Assignment: TypeAlias = dict[Unit, Form]
+
+
+def some(array: Array, axis: int = 0) -> Array:
+    return array.take(np.linspace(0, array.shape[axis] - 1, min(SOME, array.shape[axis])).astype(int), axis)
+
+
+def balancing(reach: Array, weight: Array, strength: float) -> Array:
+    """Divisors for the channels of an activation, which move `strength` of their spread into the weights.
+
+    A channel that calibration found quiet may be loud on other inputs, so none is raised by much.
+    """
+    reach, weight = (np.maximum(size, 0.25 * size.mean() + 1e-12) for size in (reach, weight))
+    divisors = reach**strength / weight ** (1 - strength)
+    return np.asarray(divisors / np.median(divisors), np.float32)
