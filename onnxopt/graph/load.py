@@ -14,6 +14,8 @@ from onnx_ir import Graph, Node, Value
 
 from onnxopt.errors import BadInput
 from onnxopt.graph.carried import Carried
+from onnxopt.graph.collector import rarely_collecting
+from onnxopt.graph.edits import remove, set_input, sort
 from onnxopt.graph.inference import infer_graph, new_symbol
 from onnxopt.graph.mapped import MappedTensor
 from onnxopt.graph.model import Model, defined_in
@@ -28,16 +30,18 @@ _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
 logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)
 
 
+@rarely_collecting()
 def load(source: Source, *, freeze_initializers: bool = False, keep: Sequence[str] = ()) -> Model:
     model = _deserialize(source)
     # Before IR 4 every initializer had to be listed as an input, and none could be overridden.
     if freeze_initializers or model.ir.ir_version < 4:
         model.graph.inputs[:] = [value for value in model.graph.inputs if value.const_value is None]
     _name_everything(model)
-    for graph in model.graphs():
+    for graph in (every_graph := model.graphs()):
         _normalize(model, graph)
     try:
-        model.graph.sort()
+        for graph in every_graph:
+            sort(graph)
     except ValueError:
         raise BadInput(f"{source.label} has a cycle: a node depends on its own output.") from None
     for name in keep:
@@ -164,7 +168,8 @@ def _lift_constant(node: Node) -> None:
         dtype = {"f": np.float32, "i": np.int64, "s": object}[attribute.name.removeprefix("value_")[0]]
         value = new_constant(np.array(attribute.value, dtype))
     value.name = name_of(old)
-    old.replace_all_uses_with(value)
+    for reader, index in old.uses():
+        set_input(reader, index, value)
     graph = graph_of(node)
-    graph.remove(node)
+    remove(node)
     graph.register_initializer(value)

@@ -9,11 +9,13 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import Value
 
+from onnxopt.graph.collector import rarely_collecting
 from onnxopt.graph.model import Model
 from onnxopt.graph.protos import graphs
 from onnxopt.graph.values import Dim, dims, is_tensor
 
 
+@rarely_collecting()
 def serialize(model: Model, hollow: Collection[Value] = ()) -> onnx.ModelProto:
     """The weights in `hollow` are not read: they come out as external data with no place yet."""
     _declare_shapes(model)
@@ -30,6 +32,8 @@ def serialize(model: Model, hollow: Collection[Value] = ()) -> onnx.ModelProto:
         weights = {tensor.name for tensor in graph.initializer}
         # Those of the initializers come first, and repeat what the tensors say.
         del graph.value_info[: sum(info.name in weights for info in graph.value_info)]
+        for tensor in graph.initializer:  # onnx-ir writes these twice.
+            del tensor.metadata_props[len({entry.key for entry in tensor.metadata_props}) :]
     if proto.ir_version < 4:
         _list_initializers_as_inputs(proto)
     return proto
@@ -57,7 +61,7 @@ def _declare_shapes(model: Model) -> None:
     labels: dict[Dim, str] = {dim: name for dim, name in declared if uses[name] == 1}
     taken = {str(dim) for value in (*model.graph.inputs, *model.graph.outputs) for dim in value.shape or ()}
 
-    def label(dim: Dim) -> Dim:
+    def label(dim: Dim) -> int | str:
         if not isinstance(dim, int) and dim not in labels:
             labels[dim] = f"d{len(labels)}"
             while labels[dim] in taken:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from onnx_ir import Node, Value
 
+from onnxopt.graph.edits import remove, replace_output, set_input
 from onnxopt.graph.inference import infer
-from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import nested, upstream
+from onnxopt.graph.model import Model, defined_in
+from onnxopt.graph.nodes import nested, subgraphs, upstream
 from onnxopt.graph.values import dims, graph_of, is_pinned, name_of, set_dims
 from onnxopt.rewrite.guards import Removal, needs_identity, new_constants
 from onnxopt.rewrite.patch import Patch
@@ -19,16 +20,16 @@ def apply(model: Model, patch: Patch, removed: Removal, anchor: Node | None) -> 
     graph, added = patch.graph, list(patch.nodes)
     constants = new_constants(patch)
     parts = upstream((node.outputs[0] for node in patch.consumed), set(patch.consumed).__contains__)
-    new_nodes, dead = set(nested(added)), set(removed.nodes)
+    new_nodes, dead, unread = set(nested(added)), set(removed.nodes), set(removed.constants)
     for old, new in patch.replacements.items():
-        vanishes = old.producer() in dead or old in removed.constants
+        vanishes = old.producer() in dead or old in unread
         if new.producer() in new_nodes and dims(old) is not None:
             # The two are equal, and the readers know the old symbols.
             new.type = old.type
             set_dims(new, dims(old))
         for reader, index in old.uses():
             if reader not in new_nodes:
-                reader.replace_input_with(index, new)
+                set_input(reader, index, new)
         if needs_identity(old, new):
             added.append(Node("", "Identity", [new], version=model.opset))
             infer(added[-1])
@@ -39,16 +40,15 @@ def apply(model: Model, patch: Patch, removed: Removal, anchor: Node | None) -> 
     for value in constants:
         value.name = value.name or model.value_names.claim("constant")
         graph.register_initializer(value)
-    for node in added:
+    _name_bodies(model, added, removed.nodes)
+    for node in nested(added):
         model.ir.opset_imports.setdefault(node.domain, node.version or 1)
     if anchor is None:
         graph.extend(added)
     else:
         graph.insert_before(anchor, added)
     for node in removed.nodes:
-        for inner in nested([node]):
-            inner.resize_inputs(0)
-        graph_of(node).remove(node)
+        remove(node)
     for value in removed.constants:
         graph_of(value).initializers.pop(name_of(value))
     return added
@@ -66,9 +66,7 @@ def _pass_on_name(model: Model, old: Value, new: Value) -> None:
     if old.is_graph_output():
         new.type, new.shape = old.type, old.shape
         old.shape = None
-        outputs = graph_of(old).outputs
-        for index in [index for index, value in enumerate(outputs) if value is old]:
-            outputs[index] = new
+        replace_output(old, new)
 
 
 def _name_new(model: Model, added: list[Node], parts: list[Node], dead: set[Node]) -> None:
@@ -76,7 +74,7 @@ def _name_new(model: Model, added: list[Node], parts: list[Node], dead: set[Node
     whole = "+".join(map(name_of, parts)) or "patch"
     if len(whole) > _LONGEST_NAME:
         whole = f"{whole[: _LONGEST_NAME // 2]}...{whole[-_LONGEST_NAME // 2 :]}"
-    heirs = [node for node in added if "like" in node.meta] or added[-1:]
+    heirs = {node for node in added if "like" in node.meta} or set(added[-1:])
     free = {name_of(node) for node in dead}
     for node in added:
         like = node.meta.pop("like", None)
@@ -92,3 +90,20 @@ def _name_new(model: Model, added: list[Node], parts: list[Node], dead: set[Node
         for index, source in enumerate(node.inputs):
             if source is not None and source.name is None:
                 source.name = model.value_names.claim(f"{node.name}:{index}")
+
+
+def _name_bodies(model: Model, added: list[Node], dead: list[Node]) -> None:
+    """What new subgraphs hold keeps its name only if that is unused, or comes free with the patch."""
+    if not (new := _held(added)):
+        return
+    free = {(isinstance(item, Node), item.name) for item in _held(dead)}
+    for item in new:
+        if (key := (isinstance(item, Node), item.name)) in free:
+            free.remove(key)
+        else:
+            names = model.node_names if isinstance(item, Node) else model.value_names
+            item.name = names.claim(name_of(item))
+
+
+def _held(nodes: list[Node]) -> list[Node | Value]:
+    return [item for node in nested(nodes) for body in subgraphs(node) for item in (*body, *defined_in(body))]

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.graph.cut import cut_out
+from onnxopt.graph.edits import unhook
 from onnxopt.graph.inference import infer
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import MICROSOFT, Signature, signature, upstream
@@ -131,7 +132,7 @@ class Builder:
         """Unhook the nodes that did not make it into the graph from the values that they read."""
         for node in self._nodes:
             if node.graph is None:
-                node.resize_inputs(0)
+                unhook(node)
 
 
 def _attribute(kind: str, name: str, setting: Any, known: Signature | None) -> ir.Attr:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.graph.collector import rarely_collecting
+from onnxopt.graph.edits import sort
 from onnxopt.graph.inference import infer
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import kind, owner, subgraphs
-from onnxopt.graph.values import all_readers, dims, is_constant
+from onnxopt.graph.nodes import given_inputs, owner, subgraphs
+from onnxopt.graph.values import all_readers, dims, graph_of, is_constant
 from onnxopt.rewrite.apply import apply
 from onnxopt.rewrite.builder import Context
+from onnxopt.rewrite.index import Index
 from onnxopt.rewrite.journal import Journal, Refusal, Rewrite, records
 from onnxopt.rewrite.patch import Declined, Patch
-from onnxopt.rewrite.pattern import ANY_OP, WHOLE_GRAPH, Match, Op, matches
+from onnxopt.rewrite.pattern import Match, matches
 from onnxopt.rewrite.rule import Rule, Stage
 from onnxopt.rewrite.site import Proposal, Site
 
@@ -25,7 +27,6 @@ from onnxopt.rewrite.site import Proposal, Site
 Inspector: TypeAlias = Callable[[Site, Patch], Declined | None]
 # Answers with the variant to apply ("" for a rule that has just one), or None to leave the place alone.
 Chooser: TypeAlias = Callable[[Site], str | None]
-Index: TypeAlias = Callable[[str], list[tuple[Rule, Op]]]
 
 # Two rules that undo each other must not hang the run.
 _MOST_SWEEPS = 20
@@ -34,9 +35,16 @@ _MOST_REWRITES_PER_NODE = 100
 
 @dataclass(frozen=True)
 class _Sweep:
-    index: Index
-    graph_rules: Sequence[Rule]
+    every: Index
+    # The rules that have not been through this version of the graph yet. They suffice until it changes.
+    due: Index
+    version: int
     choose: Chooser | None
+    # The length of the journal at which to give up.
+    most: int
+
+    def index(self, version: int) -> Index:
+        return self.due if version == self.version else self.every
 
 
 @dataclass
@@ -48,8 +56,14 @@ class Driver:
     # Stop after this many rewrites. Each prefix of a journal is a valid model, so a journal can be bisected.
     limit: int | None = None
     inspector: Inspector | None = None
+    # The nodes to infer again, when the sweep gets to them.
     _stale: set[Node] = field(default_factory=set)
-    _unsorted: bool = False
+    # The nodes next to a change. A dict keeps them in order.
+    _neighbours: dict[Node, None] = field(default_factory=dict)
+    # How often the graph has changed, or more has been learnt about it.
+    _version: int = 0
+    # The version in which each rule last found nothing to do anywhere.
+    _settled: dict[Rule, int] = field(default_factory=dict)
 
     @property
     def model(self) -> Model:
@@ -63,51 +77,71 @@ class Driver:
         """Sweep until nothing changes. Each match of a choice rule is put to `choose`."""
         self.run_rules([rule for rule in self.rules if rule.stage in stages], choose)
 
+    @rarely_collecting()
     def run_rules(self, rules: Sequence[Rule], choose: Chooser | None = None) -> None:
         """As `run`, for rules that are made on the spot, such as those that hold measurements."""
         rules = [rule for rule in rules if rule.name not in self.denied]
-        plan = _Sweep(_index(rules), [rule for rule in rules if WHOLE_GRAPH in rule.patterns], choose)
+        most = len(self.journal.rewrites) + _MOST_REWRITES_PER_NODE * (len(list(self.model.nodes())) + 1)
+        every = Index(rules)
         for _ in range(_MOST_SWEEPS):
-            before = len(self.journal.rewrites)
-            self._sweep(self.model.graph, plan)
-            if self._unsorted:
-                self.model.graph.sort()
-                self._unsorted = False
-            if len(self.journal.rewrites) == before:
+            version = self._version
+            due = [rule for rule in rules if self._settled.get(rule) != version]
+            if not due or self._is_at_limit:
+                return
+            index = every if due == rules else Index(due)
+            self._sweep(self.model.graph, _Sweep(every, index, version, choose, most))
+            if self._version == version:
+                self._settled.update(
+                    {rule: version for rule in self.rules if rule in due and _is_fixed(rule)}
+                )
+                return
+            if len(self.journal.rewrites) >= most:
                 break
+        last = self.journal.rewrites[-1]
+        self.journal.faults[last.rule] = Refusal(last.rule, last.id, "the rewrites did not come to an end")
 
-    def _sweep(self, graph: Graph, plan: _Sweep) -> None:
-        context = replace(self.context, memo={})
-        for rule in plan.graph_rules:
-            self._attempt(Site(rule, context, graph, None, Match({"graph": graph})), plan.choose)
+    @property
+    def _is_at_limit(self) -> bool:
+        return self.limit is not None and len(self.journal.rewrites) >= self.limit
+
+    def _sweep(self, graph: Graph, sweep: _Sweep) -> None:
+        """Visit every node in order, and then those next to a change, until there are none."""
+        context, version = replace(self.context, memo={}), self._version
+        outer, self._neighbours = self._neighbours, {}
+        for rule in sweep.index(self._version).graph_rules:
+            if self._attempt(Site(rule, context, graph, None, Match({"graph": graph})), sweep) is not None:
+                sort(graph)
         pending = list(reversed(graph))
-        most = len(self.journal.rewrites) + _MOST_REWRITES_PER_NODE * (len(pending) + 1)
-        while pending and len(self.journal.rewrites) < most:
-            node = pending.pop()
-            if node.graph is None:
-                continue
-            for body in subgraphs(node):
-                self._sweep(body, plan)
-            if node in self._stale:
-                self._stale.discard(node)
-                self._touch(infer(node))
-            sites = (
-                Site(rule, context, graph, node, match)
-                for rule, pattern in plan.index(kind(node))
-                for match in matches(pattern, node)
-            )
-            for site in sites:
-                if (added := self._attempt(site, plan.choose)) is not None:
-                    pending += reversed(added)
-                    break
+        while pending and len(self.journal.rewrites) < sweep.most and not self._is_at_limit:
+            if (node := pending.pop()).graph is graph:
+                self._neighbours.pop(node, None)
+                self._refresh(node)
+                for body in subgraphs(node):
+                    self._sweep(body, sweep)
+                    self._refresh(node)
+                pending += reversed(self._visit(node, context, sweep))
+            if not pending:
+                pending, self._neighbours = list(reversed(self._neighbours)), {}
+        self._neighbours = outer
+        if self._version != version:
+            sort(graph)
 
-    def _attempt(self, site: Site, choose: Chooser | None) -> list[Node] | None:
+    def _visit(self, node: Node, context: Context, sweep: _Sweep) -> list[Node]:
+        """Apply the first rule that fires at the node, and return the nodes that it added."""
+        graph = graph_of(node)
+        for rule, pattern in sweep.index(self._version).at(node):
+            for match in matches(pattern, node):
+                if (added := self._attempt(Site(rule, context, graph, node, match), sweep)) is not None:
+                    return added
+        return []
+
+    def _attempt(self, site: Site, sweep: _Sweep) -> list[Node] | None:
         """The nodes that the rule added, or None if it changed nothing."""
-        if self.limit is not None and len(self.journal.rewrites) >= self.limit:
-            return None
         variant: str | None = ""
+        if self._is_at_limit:
+            return None
         if site.rule.stage is Stage.CHOICE:
-            variant = None if choose is None else choose(site)
+            variant = None if sweep.choose is None else sweep.choose(site)
         if variant is None:
             return None
         with site.propose(variant) as outcome:
@@ -127,25 +161,28 @@ class Driver:
         pairs = patch.replacements.items()
         self._touch(old for old, new in pairs if is_constant(new) or dims(old) != dims(new))
         self._stale.update(node for _, new in pairs if (node := new.producer()))
-        # Only a patch that stays below its root is sure to leave the nodes in order.
-        self._unsorted |= any(old.producer() is not site.root for old in patch.replacements)
+        above = (value.producer() for node in proposal.removed.nodes for value in given_inputs(node))
+        below = (reader for old in patch.replacements for reader in all_readers(old))
+        self._neighbours.update({node: None for node in (*above, site.root, *below) if node is not None})
         added = apply(self.model, patch, proposal.removed, site.root)
         self.journal.record(Rewrite(site.id, site.rule.name, before, records(added), patch.note), place)
+        self._version += 1
         return added
 
+    def _refresh(self, node: Node) -> None:
+        if node in self._stale:
+            self._stale.discard(node)
+            self._touch(learnt := infer(node))
+            self._version += bool(learnt)
+
     def _touch(self, values: Iterable[Value]) -> None:
-        """Have the readers of these values inferred again, when the sweep gets to them."""
+        """Have the readers of these values inferred again."""
         for value in values:
             self._stale.update(all_readers(value))
             if value.is_graph_output() and isinstance(value.graph, Graph) and (holder := owner(value.graph)):
                 self._stale.add(holder)
 
 
-def _index(rules: Sequence[Rule]) -> Index:
-    by_kind: dict[str, list[tuple[Rule, Op]]] = defaultdict(list)
-    kinds = {name for rule in rules for pattern in rule.patterns for name in pattern.kinds}
-    for rule in rules:
-        for pattern in rule.patterns:
-            for name in kinds if ANY_OP in pattern.kinds else pattern.kinds:
-                by_kind[name].append((rule, pattern))
-    return lambda name: by_kind.get(name) or by_kind[ANY_OP]
+def _is_fixed(rule: Rule) -> bool:
+    """Whether its answer depends on the graph alone, and on no measurement."""
+    return rule.stage not in (Stage.CHOICE, Stage.CONVERT)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import kind, nested, reads
+from onnxopt.graph.nodes import kind, nested, reads, subgraphs
 from onnxopt.graph.ops import is_foreign
 from onnxopt.graph.values import all_readers, is_constant, is_pinned, stored_bytes
 from onnxopt.rewrite.patch import Declined, Patch
@@ -26,7 +26,7 @@ class Removal:
 def removal(patch: Patch) -> Removal:
     """Everything that nothing would read once the patch is in."""
     new_nodes = set(nested(patch.nodes))
-    results = set(patch.replacements.values())
+    results, consumed = set(patch.replacements.values()), set(patch.consumed)
     dead: dict[Node, None] = {}
     gone: set[Node] = set()
     constants: dict[Value, None] = {}
@@ -48,7 +48,7 @@ def removal(patch: Patch) -> Removal:
             if is_constant(value) and not is_needed(value):
                 constants[value] = None
         elif node not in dead and not any(map(is_needed, node.outputs)):
-            if is_foreign(node) and node not in patch.consumed:
+            if is_foreign(node) and node not in consumed:
                 continue
             dead[node] = None
             gone.update(nested([node]))
@@ -81,10 +81,15 @@ def objection(patch: Patch, removed: Removal, *, may_grow: bool = False) -> Decl
         return Declined(_why_needed(survivors, dead, patch))
     if any(node.graph is not patch.graph for node in patch.consumed):
         return Declined("it would move work into a subgraph")
-    growth = sum(map(stored_bytes, new_constants(patch))) - sum(map(stored_bytes, removed.constants))
+    growth = _bytes(new_constants(patch), patch.nodes) - _bytes(removed.constants, removed.nodes)
     if growth > _GROWTH_ALLOWANCE and not may_grow:
         return Declined(f"the file would grow by {growth:,} bytes, as the weights have other readers")
     return None
+
+
+def _bytes(constants: list[Value], nodes: list[Node]) -> int:
+    bodies = (body for node in nested(nodes) for body in subgraphs(node))
+    return sum(map(stored_bytes, (*constants, *(v for body in bodies for v in body.initializers.values()))))
 
 
 def _why_needed(survivors: list[Node], dead: set[Node], patch: Patch) -> str:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.graph.nodes import input_at, kind
+from onnxopt.graph.nodes import kind
 from onnxopt.graph.ops import COMMUTATIVE
 from onnxopt.graph.values import is_constant
 
@@ -31,7 +31,7 @@ class Op:
 Operand: TypeAlias = "Op | Const | str | None"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Match:
     captures: dict[str, Graph | Node | Value]
     # The nodes below the root that must vanish for the rewrite to be worth it.
@@ -57,46 +57,42 @@ def const(name: str) -> Const:
 WHOLE_GRAPH = op(())
 
 
-def matches(pattern: Op, node: Node, so_far: Match | None = None) -> Iterator[Match]:
+def matches(pattern: Op, node: Node, so_far: Match | None = None) -> list[Match]:
     """Each way in which the pattern matches at the node."""
+    op_kind = kind(node)
+    if op_kind not in pattern.kinds and ANY_OP not in pattern.kinds:
+        return []
     match = so_far or Match({})
-    if kind(node) not in pattern.kinds and ANY_OP not in pattern.kinds:
-        return
-    if pattern.name is not None:
-        if match.captures.get(pattern.name, node) is not node:
-            return
-        match = Match({**match.captures, pattern.name: node}, match.inner)
-    values = [input_at(node, index) for index in range(len(pattern.inputs))]
-    yield from _all(pattern.inputs, values, match)
-    if (
-        values
-        and kind(node) in COMMUTATIVE
-        and len(node.inputs) == 2
-        and node.inputs[0] is not node.inputs[1]
-    ):
-        yield from _all(pattern.inputs, list(reversed(node.inputs)), match)
+    found = [match] if pattern.name is None else _capture(pattern.name, node, match)
+    if not pattern.inputs:
+        return found
+    values = node.inputs
+    straight = _all(pattern.inputs, values, found)
+    if op_kind in COMMUTATIVE and len(values) == 2 and values[0] is not values[1]:
+        return straight + _all(pattern.inputs, values[::-1], found)
+    return straight
 
 
-def _all(patterns: tuple[Operand, ...], values: list[Value | None], match: Match) -> Iterator[Match]:
-    if not patterns:
-        yield match
-        return
-    for extended in _one(patterns[0], values[0], match):
-        yield from _all(patterns[1:], values[1:], extended)
+def _all(patterns: tuple[Operand, ...], values: Sequence[Value | None], found: list[Match]) -> list[Match]:
+    for index, pattern in enumerate(patterns):
+        if pattern is not None:
+            if index >= len(values) or (value := values[index]) is None:
+                return []
+            found = [extended for match in found for extended in _one(pattern, value, match)]
+    return found
 
 
-def _one(pattern: Operand, value: Value | None, match: Match) -> Iterator[Match]:
-    if pattern is None:
-        yield match
-    elif value is None:
-        return
-    elif isinstance(pattern, Op):
-        node = value.producer()
-        if node is not None and value is node.outputs[0]:
-            yield from matches(
-                pattern, node, match if pattern.shared else Match(match.captures, (*match.inner, node))
-            )
-    elif isinstance(pattern, str) or is_constant(value):
-        name = pattern if isinstance(pattern, str) else pattern.name
-        if match.captures.get(name, value) is value:
-            yield Match({**match.captures, name: value}, match.inner)
+def _one(pattern: Op | Const | str, value: Value, match: Match) -> list[Match]:
+    if isinstance(pattern, str):
+        return _capture(pattern, value, match)
+    if isinstance(pattern, Const):
+        return _capture(pattern.name, value, match) if is_constant(value) else []
+    node = value.producer()
+    if node is None or value is not node.outputs[0]:
+        return []
+    return matches(pattern, node, match if pattern.shared else Match(match.captures, (*match.inner, node)))
+
+
+def _capture(name: str, item: Node | Value, match: Match) -> list[Match]:
+    is_free = match.captures.get(name, item) is item
+    return [Match({**match.captures, name: item}, match.inner)] if is_free else []

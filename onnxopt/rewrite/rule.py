@@ -27,7 +27,7 @@ class Stage(enum.Enum):
     FUSE = enum.auto()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
     name: str
     family: str

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from onnx_ir import Graph, Node
@@ -46,15 +44,13 @@ class Site:
         """The id that a rewrite here gets in the journal."""
         return self.context.journal.next_id(self.rule.name, self.place)
 
-    @contextlib.contextmanager
-    def propose(self, variant: str = "") -> Iterator[Proposal | Declined | None]:
+    def propose(self, variant: str = "") -> _Asking:
         """Ask the rule. Unless its patch is applied within the block, the graph is as it was afterwards."""
-        builder = Builder(self.context, self.graph, self.root, self.match.inner)
-        try:
-            outcome = self._ask(builder, variant)
-            yield self._guarded(outcome) if isinstance(outcome, Patch) else outcome
-        finally:
-            builder.release()
+        return _Asking(self, variant)
+
+    def answer(self, builder: Builder, variant: str) -> Proposal | Declined | None:
+        outcome = self._ask(builder, variant)
+        return self._guarded(outcome) if isinstance(outcome, Patch) else outcome
 
     def _ask(self, builder: Builder, variant: str) -> Outcome:
         chosen = {"variant": variant} if self.rule.variants else {}
@@ -75,3 +71,21 @@ class Site:
             return None
         may_grow = self.rule.stage in (Stage.CHOICE, Stage.CONVERT)
         return objection(patch, removed, may_grow=may_grow) or Proposal(patch, removed)
+
+
+class _Asking:
+    """A context manager by hand: contextlib's costs more than most rules take to answer."""
+
+    def __init__(self, site: Site, variant: str) -> None:
+        self._site, self._variant = site, variant
+        self._builder = Builder(site.context, site.graph, site.root, site.match.inner)
+
+    def __enter__(self) -> Proposal | Declined | None:
+        try:
+            return self._site.answer(self._builder, self._variant)
+        except BaseException:
+            self._builder.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self._builder.release()
