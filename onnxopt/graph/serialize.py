@@ -11,6 +11,7 @@ from onnx_ir import Value
 
 from onnxopt.graph.collector import rarely_collecting
 from onnxopt.graph.model import Model
+from onnxopt.graph.nodes import nested
 from onnxopt.graph.protos import graphs
 from onnxopt.graph.values import Dim, dims, is_tensor
 
@@ -28,6 +29,8 @@ def serialize(model: Model, hollow: Collection[Value] = ()) -> onnx.ModelProto:
         for value, tensor in held.items():
             value.const_value = tensor
     model.carried.put_into(proto)
+    if proto.functions:
+        _drop_uncalled_functions(model, proto)
     for graph in graphs(proto.graph):
         weights = {tensor.name for tensor in graph.initializer}
         # Those of the initializers come first, and repeat what the tensors say.
@@ -46,6 +49,21 @@ def _stand_in(tensor: ir.TensorProtocol) -> ir.ExternalTensor:
     )
     hollow.metadata_props.update(tensor.metadata_props or {})
     return hollow
+
+
+def _drop_uncalled_functions(model: Model, proto: onnx.ModelProto) -> None:
+    used: set[ir.OperatorIdentifier] = set()
+    pending = list(model.nodes())
+    while pending:
+        if (op := pending.pop().op_identifier()) not in used:
+            used.add(op)
+            pending += nested(model.ir.functions.get(op, ()))
+    idle = {function.domain for function in proto.functions} - {"", *(domain for domain, _, _ in used)}
+    functions = [f for f in proto.functions if (f.domain, f.name, f.overload) in used]
+    opsets = [opset for opset in proto.opset_import if opset.domain not in idle]
+    del proto.functions[:], proto.opset_import[:]
+    proto.functions.extend(functions)
+    proto.opset_import.extend(opsets)
 
 
 def _declare_shapes(model: Model) -> None:

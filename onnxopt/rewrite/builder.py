@@ -98,6 +98,10 @@ class Builder:
         node = Node(domain, op_type, values, attributes, num_outputs=count, version=version)
         if like is not None:
             node.meta["like"] = like
+        return self.adopt(node)
+
+    def adopt(self, node: Node) -> Node:
+        """Take charge of a node that was made by hand."""
         self._nodes.append(node)
         infer(node)
         return node

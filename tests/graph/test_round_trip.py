@@ -61,7 +61,19 @@ def test_functions_stay_with_their_attributes_when_they_are_not_inlined():
         domains={"local": 1},
     )
     after = check(proto, options={"only": ["identity"]}, becomes=["leak"])
-    assert after.proto.functions == proto.functions
+    assert after.proto.functions[0].node[0].attribute == proto.functions[0].node[0].attribute
+
+
+def test_functions_that_nothing_calls_are_left_out_with_their_domain():
+    proto = model(
+        """(float[N] x) => (float[N] y) { y = local.outer(x) }
+        <domain: "local", opset_import: ["": 17]> inner (a) => (b) { b = Sin(a) }
+        <domain: "spare", opset_import: ["": 17]> unused (a) => (b) { b = Cos(a) }
+        <domain: "local", opset_import: ["local": 1]> outer (a) => (b) { b = local.inner(a) }""",
+        domains={"local": 1, "spare": 1},
+    )
+    after = check(proto, options={"only": ["identity"]}).proto
+    assert names(after.functions) == ["inner", "outer"] and after.opset_import == proto.opset_import[:2]
 
 
 def test_opset_7_gets_no_newer_op():
