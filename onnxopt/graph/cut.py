@@ -55,14 +55,13 @@ class _Writer:
         for value in outputs:
             self._results += 1
             graph.node.add(op_type="Identity", input=[self._read(value)], output=[f"out{self._results}"])
-            graph.output.add(name=f"out{self._results}")
+            info = graph.output.add(name=f"out{self._results}")
+            if graph is not self._top:
+                _declare(info, value)
 
     def _write_body(self, graph: onnx.GraphProto, body: Graph) -> None:
         for value in body.inputs:
-            info = graph.input.add(name=self._define(value))
-            if value.type is not None:
-                declared = None if value.shape is None else [None] * len(value.shape)
-                info.type.CopyFrom(type_proto(value.type, declared))
+            _declare(graph.input.add(name=self._define(value)), value)
         graph.initializer.extend(_stored(value, self._define(value)) for value in body.initializers.values())
         self.write(graph, body, body.outputs)
 
@@ -88,6 +87,13 @@ class _Writer:
 
     def _label(self, dim: Dim) -> int | str:
         return dim if isinstance(dim, int) else self._symbols.setdefault(dim, f"d{len(self._symbols)}")
+
+
+def _declare(info: onnx.ValueInfoProto, value: Value) -> None:
+    """The runtime wants the type and the rank of what goes in and out of a subgraph."""
+    shape = dims(value) if value.shape is None else value.shape
+    if value.type is not None:
+        info.type.CopyFrom(type_proto(value.type, None if shape is None else [None] * len(shape)))
 
 
 def _stored(value: Value, name: str) -> onnx.TensorProto:

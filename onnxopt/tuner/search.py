@@ -19,8 +19,9 @@ from onnxopt.tuner.selection import FAIR, SURE, promising
 from onnxopt.tuner.survey import Candidate, Survey
 from onnxopt.tuner.workbench import Workbench
 
-# The rest of the time is for the whole model.
-_SURVEY_SHARE = 0.55
+# By when, as a share of the time, nothing new is started. The checks of other sizes and memory come after.
+_SURVEY_SHARE, _CONFIRM_SHARE, _QUESTION_SHARE = 0.5, 0.65, 0.8
+_PASS_ENDS = (0.4, 0.85, 1.0)
 # The gain that the whole model must show for any choice to be kept.
 _LEAST_GAIN = 1 + NOISE
 _RACE_SECONDS = 0.8
@@ -79,8 +80,9 @@ class Search:
         all_rules = list(passes(driver))
         for number, rules in enumerate(all_rules, start=1):
             self._job.progress(f"Tuning: timing the candidates, pass {number} of {len(all_rules)}")
+            deadline = self._time_at(_SURVEY_SHARE * _PASS_ENDS[number - 1])
             found = survey.candidates(rules)
-            survey.measure(found, self._time_at(_SURVEY_SHARE * (number + 1) / (len(all_rules) + 1)))
+            survey.measure(found, deadline)
             self._candidates += found
             if self._job.options.low_memory:
                 self._drop(
@@ -104,6 +106,11 @@ class Search:
             [each for each in self._kept if each.measurement.speedup >= least] for least in (0, FAIR, SURE)
         ]
         distinct = [[], *{len(each): each for each in sets if each}.values()]
+        for count, candidates in enumerate(distinct):
+            if count > 1 and time.monotonic() > self._time_at(_CONFIRM_SHARE):
+                distinct = distinct[:count]
+                break
+            self._bench.build(_chosen(candidates))
         times = self._bench.race(list(map(_chosen, distinct)), self._feed, _RACE_SECONDS * len(distinct) / 2)
         speedups = [_LEAST_GAIN, *(times.speedup(index).median for index in range(1, len(distinct)))]
         best = distinct[speedups.index(max(speedups))]
@@ -120,7 +127,7 @@ class Search:
             at_stake = sum(each.measurement.milliseconds[each.measurement.best or ""] for each in group)
             if group[0].measurement.speedup >= SURE or at_stake < 2 * NOISE * self._milliseconds:
                 continue
-            if (start := time.monotonic()) + 2 * cost > self._time_at(0.8):
+            if (start := time.monotonic()) + 2 * cost > self._time_at(_QUESTION_SHARE):
                 return
             rest = [each for each in self._kept if each not in group]
             speedup = self._bench.race(

@@ -2,34 +2,49 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from onnx_ir import Node
 
+from onnxopt.tuner.plan import ORIGINAL
 from onnxopt.tuner.survey import Candidate
 
-# Alone, a candidate pays for a change of layout on both sides. In a chain it does not, and so may lose here.
-_IN_A_CHAIN = 0.8
 FAIR = 1.03
 # Alone, the original pays for reorders that it would not in the model. A gain this large outweighs those.
 SURE = 1.2
+# What one change of layout costs, roughly. It only decides what the whole model gets to try.
+_MILLISECONDS_PER_BYTE = 2e-7
 
 
 def promising(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Those that gain alone or may in a chain, with no node claimed twice."""
+    """Those that gain alone or should in a chain, with no node claimed twice.
+
+    Alone, a candidate changes the layout at both its ends. Between two of one rule, neither has to.
+    """
     claimed: dict[Node, Candidate] = {}
-    kept = []
     for candidate in sorted(candidates, key=lambda each: -each.measurement.gain):
-        if _may_gain(candidate) and claimed.keys().isdisjoint(candidate.nodes):
+        if candidate.measurement.best is not None and claimed.keys().isdisjoint(candidate.nodes):
             claimed.update(dict.fromkeys(candidate.nodes, candidate))
-            kept.append(candidate)
-    chained = set()
-    for candidate in kept:
-        for other in filter(None, map(claimed.get, candidate.neighbours())):
-            if other.site.rule is candidate.site.rule:
-                chained |= {candidate.id, other.id}
-    return [each for each in kept if each.measurement.speedup >= FAIR or each.id in chained]
+    kept = dict.fromkeys(claimed.values())
+    links = [
+        (before, after)
+        for after in kept
+        for before in filter(None, map(claimed.get, after.neighbours()))
+        if before.site.rule is after.site.rule
+    ]
+    while True:
+        shared: Counter[Candidate] = Counter()
+        for before, after in links:
+            if before in kept and after in kept:
+                shared.update({before: before.result_bytes, after: before.result_bytes})
+        hopeless = [each for each in kept if not _gains(each, shared[each] * _MILLISECONDS_PER_BYTE)]
+        if not hopeless:
+            return list(kept)
+        for each in hopeless:
+            del kept[each]
 
 
-def _may_gain(candidate: Candidate) -> bool:
-    return candidate.measurement.speedup >= _IN_A_CHAIN
+def _gains(candidate: Candidate, saved_milliseconds: float) -> bool:
+    times = candidate.measurement
+    return times.milliseconds[ORIGINAL] >= FAIR * (times.milliseconds[times.best or ""] - saved_milliseconds)

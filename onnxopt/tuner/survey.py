@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from onnx_ir import Node, Value
@@ -60,13 +61,13 @@ class Candidate:
     id: str
     place: str
     site: Site
-    variants: list[str]
     # What it replaces, producers first, and the values that come out of that.
     nodes: list[Node]
     results: list[Value]
     # Equal for candidates that differ only in the numbers of their weights.
     key: Hashable
     work: float
+    result_bytes: int
     measurement: Measurement = field(
         default_factory=lambda: Measurement(reason="the time for tuning ran out")
     )
@@ -96,24 +97,24 @@ class Survey:
         return sorted((each for each in found if each.work >= least), key=lambda each: -each.work)
 
     def measure(self, candidates: Sequence[Candidate], deadline: float) -> None:
+        """The costliest is timed even if the deadline has passed."""
         for candidate in candidates:
-            if candidate.key not in self._measured and time.monotonic() < deadline:
+            if candidate.key not in self._measured and (
+                candidate is candidates[0] or time.monotonic() < deadline
+            ):
                 self._measured[candidate.key] = self._time(candidate)
             candidate.measurement = self._measured.get(candidate.key, candidate.measurement)
 
     def _candidate(self, site: Site) -> Candidate | None:
         site.context.memo[SAMPLE_SHAPE] = self._shape
-        variants, nodes, results = [], [], []
-        for variant in site.rule.variants or ("",):
-            with site.propose(variant) as outcome:
-                if isinstance(outcome, Proposal):
-                    variants.append(variant)
-                    results = list(outcome.patch.replacements)
-                    nodes = upstream(results, set(outcome.removed.nodes).__contains__)
-        if not variants:
-            return None
-        key = (site.rule.name, *variants, *map(self._signature, nodes))
-        return Candidate(site.id, site.place, site, variants, nodes, results, key, self._work(nodes))
+        with contextlib.closing(_proposals(site)) as proposals:
+            if (first := next(proposals, None)) is None:
+                return None
+            results = list(first[1].patch.replacements)
+            nodes = upstream(results, set(first[1].removed.nodes).__contains__)
+        key = (site.rule.name, *map(self._signature, nodes))
+        result_bytes = 4 * sum(math.prod(self._shape(value)) for value in results)
+        return Candidate(site.id, site.place, site, nodes, results, key, self._work(nodes), result_bytes)
 
     def _shape(self, value: Value) -> tuple[int, ...]:
         if is_constant(value):
@@ -148,13 +149,11 @@ class Survey:
         runtime, wanted = self._trace.runtime, self._trace.data(candidate.results)
         entrants = {ORIGINAL: self._entrant(candidate.nodes, candidate.results)}
         added = {}
-        for variant in candidate.variants:
-            with candidate.site.propose(variant) as outcome:
-                if isinstance(outcome, Proposal):
-                    added[variant] = _added_bytes(outcome)
-                    entrants[variant] = self._entrant(
-                        outcome.patch.nodes, list(outcome.patch.replacements.values())
-                    )
+        for variant, proposal in _proposals(candidate.site):
+            added[variant] = _added_bytes(proposal)
+            entrants[variant] = self._entrant(
+                proposal.patch.nodes, list(proposal.patch.replacements.values())
+            )
         try:
             times = race(
                 runtime,
@@ -185,6 +184,14 @@ class Survey:
         cut = cut_out(self._driver.model, nodes, results)
         feed = dict(zip(cut.inputs, self._trace.data(list(cut.inputs.values())), strict=True))
         return Runnable(cut.proto.SerializeToString()), feed
+
+
+def _proposals(site: Site) -> Generator[tuple[str, Proposal], None, None]:
+    """Each is valid until the next is asked for."""
+    for variant in site.rule.variants or ("",):
+        with site.propose(variant) as outcome:
+            if isinstance(outcome, Proposal):
+                yield variant, outcome
 
 
 def _added_bytes(proposal: Proposal) -> int:

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from typing import Any
+
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import given_inputs, kind, upstream
@@ -32,7 +34,7 @@ def conv_1d_as_2d(g: Builder, node: Node) -> Outcome:
         return lifted[value]
 
     for member in members:
-        settings = {}
+        settings: dict[str, Any] = {}
         if kind(member) == "Conv" and (w := window(member)) is not None:
             settings = {
                 "strides": [1, *w.strides],

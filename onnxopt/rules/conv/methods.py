@@ -54,9 +54,9 @@ def shortlist(conv: Convolution, result_shape: tuple[int, ...]) -> list[str]:
     plain = pixels * outputs * inputs * math.prod(conv.window.kernel)
     costs = {name: _cost(method, conv, result_shape) for name, method in METHODS.items() if method.make}
     found = [name for name, cost in costs.items() if cost < min(0.95 * plain, _MARGIN * min(costs.values()))]
-    # The direct method saves no arithmetic, but it can start a chain, or keep one channels last.
-    is_link = pixels > 4096 and (conv.axes == 1 or inputs <= 4) and outputs >= 16
-    return found or ["direct, strips"] * is_link
+    # The direct method saves no arithmetic, but it can start a chain without a change of layout.
+    is_start = pixels > 4096 and conv.axes == 2 and inputs <= 4 and outputs >= 16
+    return found or ["direct, strips"] * is_start
 
 
 def _cost(method: Method, conv: Convolution, result_shape: tuple[int, ...]) -> float:

@@ -86,15 +86,17 @@ def transposed_as_conv(g: Builder, node: Node) -> Outcome:
     ]
     full = np.multiply(taps, geometry.strides)
     weights = np.pad(conv.weights(), [(0, 0), (0, 0), *((0, more) for more in full - geometry.kernel)])
-    phases = [
-        np.flip(
-            weights[(..., *(slice(p, None, s) for p, s in zip(phase, geometry.strides, strict=True)))],
-            range(2, conv.axes + 2),
-        )
-        for phase in itertools.product(*map(range, geometry.strides))
-    ]
+    # Along each axis, tap t·s + p is tap t of phase p, and a Conv meets the taps in reverse.
+    split = weights.reshape(*weights.shape[:2], *np.stack([taps, geometry.strides], axis=1).flat)
+    tap_axes = tuple(range(2, split.ndim, 2))
+    phases = np.flip(split, tap_axes).transpose(*range(3, split.ndim, 2), 0, 1, *tap_axes)
     wide = _phased(
-        g, conv, conv.x, np.concatenate(phases), geometry.strides, pads=[count - 1 for count in taps] * 2
+        g,
+        conv,
+        conv.x,
+        phases.reshape(-1, weights.shape[1], *taps),
+        geometry.strides,
+        pads=[count - 1 for count in taps] * 2,
     )
     return conv.replace(g, channels_first(g, _cropped(g, wide, geometry.before, full - ends), conv.axes))
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import onnx_ir as ir
 from onnx_ir import Graph, Value
 
 from onnxopt.graph.nodes import given_inputs, upstream
-from onnxopt.graph.values import constant, dims, is_constant, set_dims
+from onnxopt.graph.values import constant, dims, is_constant, rank, set_dims
 from onnxopt.rewrite import Builder
 
 
@@ -30,5 +31,7 @@ def scan(g: Builder, compute: Callable[[Value], Value], slices: Value) -> Value:
     constants = [value for node in nodes for value in given_inputs(node) if is_constant(value)]
     for value in (one, *constants, *(value for node in nodes for value in node.outputs)):
         value.name = g.model.value_names.claim("strip")
+    for value in (one, result):
+        value.shape = ir.Shape([None] * (rank(value) or 0))
     body = Graph([one], [result], nodes=nodes, initializers=constants, name="strip")
     return g.op("Scan", slices, body=body, num_scan_inputs=1)
