@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from onnxopt.errors import BadInput, unknown_name
 from onnxopt.graph.model import Model
-from onnxopt.graph.values import is_float, name_of
+from onnxopt.graph.values import is_float, name_of, size
 from onnxopt.runtime.generate import generate
 from onnxopt.runtime.process import Feed, RunFailed, RuntimeLost
 from onnxopt.runtime.samples import check_shape
-from onnxopt.runtime.sizes import OTHER_SIZES, Shapes, Sizes
+from onnxopt.runtime.sizes import VARIATIONS, Shapes, Sizes
+from onnxopt.runtime.uses import switch_settings
+
+_MOST_SETTINGS = 4
+_MOST_BRANCHES = 4
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ def check_given_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Non
     for name, shape in shapes.items():
         if name not in inputs:
             raise unknown_name("input", name, inputs)
-        if any(size < 0 for size in shape):
+        if any(extent < 0 for extent in shape):
             raise BadInput(f"--shape gives {name!r} a negative size. Give the size to check and time at.")
         check_shape(inputs[name], shape, "--shape")
 
@@ -47,80 +53,83 @@ def choose_trials(
     run: Callable[[Feed], Trial],
 ) -> list[Trial]:
     """The first is the one to time at. Raises RunFailed if the original accepts no input at all."""
-    trials = []
-    for label, feed in samples.items():
-        try:
-            trial = run(feed)
-        except RuntimeLost:
-            raise
-        except RunFailed as failure:
-            raise BadInput(f"The original model fails on {label}: {failure}") from None
-        trials.append(Trial(trial.feed, trial.outputs, is_real=True))
+    given = {name: tuple(shape) for name, shape in shapes.items()}
+    trials = [_real(label, feed, run) for label, feed in samples.items()]
+    trials.sort(key=lambda trial: not given.items() <= trial.shapes.items())
     maker = _Maker(model, run, trials[0].feed if trials else {})
     sizes = Sizes(model.required_inputs)
-    wanted = {name: tuple(shape) for name, shape in shapes.items()}
-    trials.sort(key=lambda trial: not wanted.items() <= trial.shapes.items())
-    if not trials or not wanted.items() <= trials[0].shapes.items():
+    if not trials or not given.items() <= trials[0].shapes.items():
         try:
-            trials.insert(0, maker.first_accepted(sizes.first(wanted), 0))
+            trials.insert(0, maker.first_accepted(sizes.first(given, trials[0].shapes if trials else {}), 0))
         except RunFailed as failure:
-            if wanted and not isinstance(failure, RuntimeLost):
+            if given and not isinstance(failure, RuntimeLost):
                 raise BadInput(f"The original model fails at the given --shape: {failure}") from None
             raise
-    base = next(sizes.first({})) | {
-        name: trials[0].shapes[name] for name in maker.names & trials[0].shapes.keys()
-    }
-    for variant, (batch, resizings) in enumerate(OTHER_SIZES, start=1):
-        try:
-            trials.append(
-                maker.first_accepted(itertools.chain(sizes.near(base, batch, resizings), [base]), variant)
-            )
-        except RunFailed:
-            continue
+    base = {name: trials[0].shapes.get(name, shape) for name, shape in next(sizes.first({}, {})).items()}
+    for variant, variation in enumerate(VARIATIONS, start=1):
+        with contextlib.suppress(RunFailed):
+            trials.append(maker.first_accepted(itertools.chain(sizes.near(base, variation), [base]), variant))
+    for flipped in itertools.islice(_other_branches(model, trials), _MOST_BRANCHES):
+        candidates = itertools.chain(sizes.near(base, VARIATIONS[0]), sizes.first({}, base))
+        with contextlib.suppress(RunFailed):
+            trials.append(maker.first_accepted(candidates, 1, flipped))
     return trials
 
 
-class _Maker:
-    def __init__(self, model: Model, run: Callable[[Feed], Trial], example: Feed) -> None:
-        self._model, self._run, self._example = model, run, example
-        self.names = {name_of(value) for value in model.required_inputs}
+def _real(label: str, feed: Feed, run: Callable[[Feed], Trial]) -> Trial:
+    try:
+        return replace(run(feed), is_real=True)
+    except RuntimeLost:
+        raise
+    except RunFailed as failure:
+        raise BadInput(f"The original model fails on {label}: {failure}") from None
 
-    def first_accepted(self, candidates: Iterable[Shapes], variant: int) -> Trial:
+
+def _other_branches(model: Model, trials: Sequence[Trial]) -> Iterator[Feed]:
+    """Each setting of a switch that no trial has."""
+    for value in model.required_inputs:
+        seen = [trial.feed.get(name_of(value)) for trial in trials]
+        for setting in switch_settings(value):
+            if isinstance(seen[0], np.ndarray) and not any(np.all(data == setting) for data in seen):
+                yield {name_of(value): np.full_like(seen[0], setting)}
+
+
+@dataclass(frozen=True)
+class _Maker:
+    model: Model
+    run: Callable[[Feed], Trial]
+    # A sample of the user's, or nothing.
+    example: Feed
+
+    def first_accepted(self, candidates: Iterable[Shapes], variant: int, forced: Feed | None = None) -> Trial:
         failure: RunFailed | None = None
         for shapes in _distinct(candidates):
             try:
-                trial = self._run(self._feed(shapes, variant, positive=variant == 0))
+                trial = self.run(self._feed(shapes, variant, positive=variant == 0) | (forced or {}))
                 # Outputs that are all NaN would match anything: a Log or a Sqrt may want positive inputs.
-                return (
-                    trial
-                    if _is_finite(trial) or not variant
-                    else self._run(self._feed(shapes, variant, positive=True))
-                )
+                if variant and not _is_finite(trial):
+                    trial = self.run(self._feed(shapes, variant, positive=True) | (forced or {}))
             except RuntimeLost:
                 raise
             except RunFailed as error:
                 failure = failure or error
+            else:
+                return trial
         raise failure or RunFailed("no input to try")
 
     def _feed(self, shapes: Shapes, variant: int, *, positive: bool) -> Feed:
         feed = {}
-        for value in self._model.required_inputs:
-            name, real = name_of(value), self._example.get(name_of(value))
-            # A few numbers of a fixed size are settings, such as a sample rate. Noise there is no use.
-            is_setting = (
-                isinstance(real, np.ndarray)
-                and real.size <= 4
-                and value.shape is not None
-                and value.shape.is_static()
-            )
-            is_knob = len(shapes[name]) <= 1 and sum(shapes[name]) <= 4 and len(shapes) > 1
-            feed[name] = (
-                real
-                if is_setting and len(shapes) > 1
-                else generate(value, shapes, variant, positive=positive or is_knob)
-            )
-        if variant == len(OTHER_SIZES):
-            defaults = (value for value in self._model.overridable if is_float(value))
+        for value in self.model.required_inputs:
+            name, real = name_of(value), self.example.get(name_of(value))
+            # A few numbers beside other inputs are settings, such as a sample rate. Noise is no use there.
+            is_setting = len(shapes) > 1 and math.prod(shapes[name]) <= _MOST_SETTINGS
+            if is_setting and isinstance(real, np.ndarray) and size(value) is not None:
+                feed[name] = real
+            else:
+                is_knob = is_setting and len(shapes[name]) <= 1
+                feed[name] = generate(value, shapes, variant, positive=positive or is_knob)
+        if variant == len(VARIATIONS):
+            defaults = (value for value in self.model.overridable if is_float(value))
             feed |= {name_of(v): np.asarray(v.const_value.numpy() * 0.9) for v in defaults if v.const_value}
         return feed
 
