@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Final, cast
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.graph.values import constant, elements, size
+from onnxopt.graph.values import Array, constant, elements, new_constant, set_dims, size
 
 MICROSOFT = "com.microsoft"
 
@@ -117,6 +118,26 @@ def symbolic_operand(node: Node, name: str) -> Any:
     value = node.inputs[known.inputs.index(name)]
     count = None if value is None else size(value)
     return DYNAMIC if count is None else elements(value) or [None] * count
+
+
+def held_constant(attributes: Iterable[ir.Attr]) -> Value | None:
+    """What a Constant node with these attributes holds, as a constant without a name."""
+    attribute = next((a for a in attributes if a.name.startswith("value")), None)
+    if attribute is None:
+        return None
+    if attribute.name != "value":
+        dtype = {"f": np.float32, "i": np.int64, "s": object}[attribute.name.removeprefix("value_")[0]]
+        return new_constant(np.array(attribute.value, dtype))
+    tensor = attribute.as_tensor()
+    value = Value(type=ir.TensorType(tensor.dtype), const_value=tensor)
+    set_dims(value, tensor.shape.numpy())
+    return value
+
+
+def fill_of(node: Node) -> Array:
+    """The scalar that a ConstantOfShape repeats."""
+    tensor = operand(node, "value")
+    return np.zeros((), np.float32) if tensor is None else np.asarray(tensor.numpy()).reshape(())
 
 
 def subgraphs(node: Node) -> list[Graph]:

@@ -8,7 +8,7 @@ from onnx_ir import Node
 
 from onnxopt.graph.nodes import DYNAMIC, operand, symbolic_operand
 from onnxopt.graph.symbols import Dim, at_most, function_of, minimum
-from onnxopt.graph.values import rank
+from onnxopt.graph.values import dims, rank
 
 # Exporters write "to the end" as the largest int32 or int64.
 TO_THE_END = 2**31 - 1
@@ -30,6 +30,14 @@ class Cut(NamedTuple):
         return None if self.step < 0 and self.end >= TO_THE_END else slice(*self)
 
 
+class Span(NamedTuple):
+    """An unbroken stretch of one axis, within its length."""
+
+    axis: int
+    start: Dim
+    end: Dim
+
+
 def slices(node: Node) -> dict[int, Cut] | None:
     """The cuts by axis, or None if the axes or the steps are not known."""
     starts, ends = symbolic_operand(node, "starts"), symbolic_operand(node, "ends")
@@ -41,6 +49,32 @@ def slices(node: Node) -> dict[int, Cut] | None:
         return None
     cuts = zip(axes, map(Cut, starts, ends, steps), strict=False)
     return {axis + (count or 0) if axis < 0 else axis: cut for axis, cut in cuts}
+
+
+def real_cuts(node: Node) -> dict[int, Cut] | None:
+    """As `slices`, without the axes that are taken whole."""
+    cuts, shape = slices(node), dims(node.inputs[0])
+    if cuts is None:
+        return None
+    return {axis: cut for axis, cut in cuts.items() if not _takes_all(cut, shape[axis] if shape else None)}
+
+
+def _takes_all(cut: Cut, length: Dim | None) -> bool:
+    if length is None:
+        return cut.step == 1 and cut.start == 0 and isinstance(cut.end, int) and cut.end >= TO_THE_END
+    return cut.step == 1 and sliced_length(cut, length) == length
+
+
+def span(node: Node) -> Span | None:
+    """What a Slice takes, if that is one stretch of one axis."""
+    cuts, shape = real_cuts(node), dims(node.inputs[0])
+    if cuts is None or shape is None or len(cuts) != 1:
+        return None
+    ((axis, (start, end, step)),) = cuts.items()
+    start, end = (None if bound is None else position(bound, shape[axis]) for bound in (start, end))
+    if step != 1 or start is None or end is None or not _is_size(end - start, shape[axis]):
+        return None
+    return Span(axis, start, end)
 
 
 def indices(cut: Cut, length: Dim) -> range | None:
@@ -67,8 +101,10 @@ def sliced_length(cut: Cut, length: Dim) -> Dim | None:
 
 def position(bound: Dim, length: Dim) -> Dim | None:
     """Where a bound of a forward Slice lands, between 0 and the length."""
-    if isinstance(bound, int) and bound >= TO_THE_END:
+    if bound == length or (isinstance(bound, int) and bound >= TO_THE_END):
         return length
+    if isinstance(bound, int) and isinstance(length, int):
+        return slice(bound, None).indices(length)[0]
     if _is_size(bound, length):
         return bound if _is_size(length - bound, length) else minimum(bound, length)
     return length + bound if at_most(bound, -1) and at_most(0, length + bound) else None

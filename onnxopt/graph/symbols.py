@@ -42,6 +42,18 @@ class Symbolic:
         )
         return "+".join(map("*".join, products))
 
+    @property
+    def atoms(self) -> list[Dim]:
+        return [Symbolic({(atom,): 1}) for monomial in self.terms for atom in monomial]
+
+    @property
+    def products(self) -> list[list[Dim]]:
+        """The factors of each term, with the constant term last."""
+        return [
+            [*(Symbolic({(atom,): 1}) for atom in monomial), *[n] * (n != 1 or not monomial)]
+            for monomial, n in age(self)
+        ]
+
     def __int__(self) -> int:
         raise TypeError(f"{self} is known only at run time")
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import given_inputs, kind, operand
+from onnxopt.graph.nodes import fill_of, given_inputs, kind, operand
 from onnxopt.graph.ops import RESHAPES
 from onnxopt.graph.slicing import indices, slices
 from onnxopt.graph.symbols import Dim, at_most, is_unwieldy, maximum, minimum, product, quotient
@@ -103,7 +103,7 @@ def _compute(node: Node) -> Any:
             return None
         return product(source) if op == "Size" else source[operand(node, "start") : operand(node, "end")]
     if op == "ConstantOfShape":
-        return np.full(shape, operand(node, "value").numpy().item(), object)
+        return np.full(shape, fill_of(node).item(), object)
     x, *rest = map(_held, given_inputs(node))
     if op in _ARITHMETIC:
         function = _ARITHMETIC[op]

@@ -6,14 +6,17 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import given_inputs, kind, subgraphs
+from onnxopt.graph.nodes import given_inputs, kind, subgraphs, upstream
 from onnxopt.graph.ops import QUANTIZERS, is_pure
-from onnxopt.graph.values import SMALL, all_readers, is_constant, is_pinned, is_tensor, size, stored_bytes
-from onnxopt.rewrite import ANY_OP, Builder, Declined, Outcome, op, rule
+from onnxopt.graph.values import SMALL, contents, is_constant, is_tensor, numpy_dtype, size, stored_bytes
+from onnxopt.rewrite import ANY_OP, Builder, Declined, Outcome, Patch, op, rule
+from onnxopt.rewrite.guards import removal
 
-# About what the node itself takes in the file.
+# About what a node itself takes in the file.
 _NODE_BYTES = 256
 _LARGEST_FOLD = 2**30
+# How far back a fold looks through nodes whose own results were too large to store.
+_DEEPEST_CONE = 16
 # Their size depends on the values, but is at most a small multiple of the input's.
 _BOUNDED = frozenset({"Compress", "NonZero", "Unique"})
 
@@ -22,18 +25,26 @@ _BOUNDED = frozenset({"Compress", "NonZero", "Unique"})
 def fold_constants(g: Builder, node: Node) -> Outcome:
     """An op on constants becomes its result, unless that would make the file larger.
 
-    ONNX Runtime computes the result, so it is the one that the model had. Quantized weights stay quantized.
+    So does a chain of ops that is large in the middle and small at its end, and the Shape of static dims.
+    ONNX Runtime computes all but small integers, so the result is the one that the model had. Quantized
+    weights stay quantized.
     """
-    inputs, results = given_inputs(node), [value for value in node.outputs if value.name]
-    if not inputs or not all(map(is_constant, inputs)) or not all(map(is_tensor, results)):
+    results = [value for value in node.outputs if value.name]
+    if results and all(map(_is_decided, results)):
+        known = {value: g.constant(np.asarray(contents(value), numpy_dtype(value))) for value in results}
+        return g.replace(*map(known.get, node.outputs))
+    if (depth := _depth(g, node)) is None or not all(map(is_tensor, results)):
         return None
-    if kind(node) in QUANTIZERS or subgraphs(node) or not is_pure(node):
-        return None
-    freed = _NODE_BYTES + sum(stored_bytes(value) for value in set(inputs) if _only_for(node, value))
+    cone = upstream(results, lambda _: True)
     needed = [_bytes(value) for value in results]
-    if None in needed and (kind(node) not in _BOUNDED or sum(map(stored_bytes, inputs)) > SMALL):
+    is_bounded = kind(node) in _BOUNDED and sum(_bytes(value) or 0 for value in given_inputs(node)) <= SMALL
+    if None in needed and not is_bounded:
         return Declined("the size of the result is not known beforehand")
-    if (total := sum(filter(None, needed))) > min(freed, _LARGEST_FOLD):
+    if sum(_bytes(value) or 0 for link in cone for value in link.outputs) > _LARGEST_FOLD:
+        return Declined("it would take too much memory")
+    freed = _freed(g, node)
+    if (total := sum(filter(None, needed))) > freed:
+        g.memo["cone", node] = depth
         return Declined(f"the result would take {total:,} bytes in the file")
     arrays = g.evaluate(*results)
     if arrays is None or not all(isinstance(array, np.ndarray) for array in arrays):
@@ -46,8 +57,26 @@ def fold_constants(g: Builder, node: Node) -> Outcome:
     return g.replace(*map(folded.get, node.outputs))
 
 
-def _only_for(node: Node, value: Value) -> bool:
-    return not is_pinned(value) and all(reader is node for reader in all_readers(value))
+def _is_decided(value: Value) -> bool:
+    held = contents(value)
+    return held is not None and all(isinstance(item, int) for item in held.flat)
+
+
+def _depth(g: Builder, node: Node) -> int | None:
+    """The longest way from the node back to constants, if it depends on nothing else and may be folded."""
+    depth = 0
+    for value in given_inputs(node):
+        if (before := 0 if is_constant(value) else g.memo.get(("cone", value.producer()))) is None:
+            return None
+        depth = max(depth, before + 1)
+    if not 0 < depth <= _DEEPEST_CONE or kind(node) in QUANTIZERS or subgraphs(node) or not is_pure(node):
+        return None
+    return depth
+
+
+def _freed(g: Builder, node: Node) -> int:
+    removed = removal(Patch(g.graph, [], dict.fromkeys(node.outputs, Value()), [node]))
+    return _NODE_BYTES * len(removed.nodes) + sum(map(stored_bytes, removed.constants))
 
 
 def _bytes(value: Value) -> int | None:

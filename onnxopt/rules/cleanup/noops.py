@@ -5,13 +5,12 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import DYNAMIC, given_inputs, kind, operand
 from onnxopt.graph.ops import RESHAPES, is_random
+from onnxopt.graph.slicing import real_cuts
 from onnxopt.graph.values import broadcasts_into, constant, dims, is_unused, static_dim
 from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder, Outcome, const, op, rule
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Xor": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}
-# Exporters write "to the end" as the largest int32 or int64.
-TO_THE_END = 2**31 - 1
 
 
 @rule(op({"Identity", "Concat", "Sum", "Mean", "Min", "Max"}, "x", name="node"))
@@ -35,11 +34,41 @@ def cast_to_same_type(g: Builder, node: Node, x: Value) -> Outcome:
 @rule(op(_NEUTRAL, "x", const("c"), name="node"))
 def neutral_element(g: Builder, node: Node, x: Value, c: Value) -> Outcome:
     """x + 0 = x − 0 = x · 1 = x / 1 = x¹ = x, where the constant does not enlarge x."""
-    array = constant(c)
+    return (
+        g.replace(x) if broadcasts_into(dims(c) or (), dims(x)) and _is_all(c, _NEUTRAL[kind(node)]) else None
+    )
+
+
+def _is_all(value: Value, number: int) -> bool:
+    array = constant(value)
     assert array is not None
-    if not broadcasts_into(array.shape, dims(x)) or not np.all(array == _NEUTRAL[kind(node)]):
-        return None
+    # The first element spares reading most weights.
+    return bool(np.all(array.flat[:1] == number) and np.all(array == number))
+
+
+@rule(op("Where", const("condition"), "a", "b", name="node"))
+def decided_where(g: Builder, node: Node, condition: Value, a: Value, b: Value) -> Outcome:
+    """Where(true, a, b) = a and Where(false, a, b) = b, where that one has the dims of the result."""
+    chosen = a if _is_all(condition, True) else b if _is_all(condition, False) else None
+    return g.replace(chosen) if dims(chosen) is not None and dims(chosen) == dims(node.outputs[0]) else None
+
+
+@rule(op("Where", op("Not", "condition", shared=True), "a", "b", name="node"))
+def negated_where(g: Builder, node: Node, condition: Value, a: Value, b: Value) -> Outcome:
+    """Where(Not(c), a, b) = Where(c, b, a)"""
+    return g.replace(g.op("Where", condition, b, a, like=node))
+
+
+@rule(*(op(name, op(name, "x", shared=True)) for name in ("Neg", "Not", "BitwiseNot")))
+def double_negation(g: Builder, x: Value) -> Outcome:
+    """Neg(Neg(x)) = Not(Not(x)) = x"""
     return g.replace(x)
+
+
+@rule(*(op(name, op(name, name="inner", shared=True)) for name in ("Abs", "Ceil", "Floor", "Round", "Sign")))
+def idempotent(g: Builder, inner: Node) -> Outcome:
+    """f(f(x)) = f(x), for Abs, Ceil, Floor, Round and Sign."""
+    return g.replace(inner.outputs[0])
 
 
 @rule(op(RESHAPES - {"Identity"} | {"Expand", "Tile", "Split"}, "x", name="node"))
@@ -66,12 +95,7 @@ def empty_pad(g: Builder, node: Node, x: Value) -> Outcome:
 @rule(op("Slice", "x", name="node"))
 def whole_slice(g: Builder, node: Node, x: Value) -> Outcome:
     """x[0:end:1] = x"""
-    starts, ends, axes, steps = (operand(node, name) for name in ("starts", "ends", "axes", "steps"))
-    if DYNAMIC in (starts, ends, axes, steps) or any(starts) or any(step != 1 for step in steps or ()):
-        return None
-    lengths = (static_dim(x, axis) for axis in axes or range(len(starts)))
-    whole = all(end >= (TO_THE_END if n is None else n) for end, n in zip(ends, lengths, strict=True))
-    return g.replace(x) if whole else None
+    return g.replace(x) if real_cuts(node) == {} else None
 
 
 @rule(op({"MaxPool", "AveragePool"}, "x", name="node"))

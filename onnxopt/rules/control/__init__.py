@@ -1,0 +1,1 @@
+"""Functions, branches, loops, sequences and optionals."""

@@ -1,0 +1,1 @@
+"""The arithmetic with which exporters compute shapes at run time."""

@@ -1,0 +1,1 @@
+"""Chains of ops that only move, select or retype elements."""

@@ -1,0 +1,127 @@
+from __future__ import annotations
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import DYNAMIC, first_input, given_inputs, kind, operand
+from onnxopt.graph.ops import REDUCTIONS, RESHAPES, UNARY
+from onnxopt.graph.symbols import Dim, quotient
+from onnxopt.graph.values import constant, dims, elements, rank
+from onnxopt.rewrite import Builder, Outcome, const, op, rule
+from onnxopt.rules.shapes.targets import proven_nonzero, reshaped
+
+_RESHAPING = RESHAPES - {"Identity"}
+_LONGEST_CHAIN = 8
+
+
+def _keeps_order(node: Node | None) -> bool:
+    """Whether the node only gives the elements other dims, as a Transpose of axes of size 1 does too."""
+    if node is None or kind(node) != "Transpose":
+        return kind(node) in _RESHAPING
+    shape = dims(first_input(node))
+    if shape is None:
+        return False
+    moved = [axis for axis in operand(node, "perm") or reversed(range(len(shape))) if shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+@rule(op(_RESHAPING | {"Transpose"}, op(_RESHAPING | {"Transpose"}, shared=True), name="node"))
+def merge_reshapes(g: Builder, node: Node) -> Outcome:
+    """A chain of Reshape, Flatten, Squeeze and Unsqueeze is one of them, or none."""
+    chain = [node]
+    while len(chain) < _LONGEST_CHAIN and _keeps_order(link := first_input(chain[-1]).producer()):
+        assert link is not None
+        chain.append(link)
+    if len(chain) == 1 or not _keeps_order(node):
+        return None
+    wanted, nonzero = dims(node.outputs[0]), proven_nonzero(node)
+    for link in reversed(chain[1:]) if wanted is not None else ():
+        proven = proven_nonzero(link) * nonzero
+        if (result := reshaped(g, first_input(link), wanted or (), nonzero=proven)) is not None:
+            return g.replace(result)
+    x = first_input(chain[1])
+    if kind(node) == "Reshape" and _copies_alike(node, x):
+        return g.replace(g.op("Reshape", x, node.inputs[1], like=node))
+    return None
+
+
+def _copies_alike(node: Node, x: Value) -> bool:
+    """Whether each entry of the Reshape's target that is 0, or could be, copies as good a dim from x."""
+    target = elements(node.inputs[1])
+    if operand(node, "allowzero") or target is None:
+        return bool(operand(node, "allowzero"))
+    before, after = dims(first_input(node)), dims(x)
+
+    def is_safe(axis: int, entry: Dim | None) -> bool:
+        if isinstance(entry, int) and entry:
+            return True
+        if before is None or after is None:
+            return False
+        old, new = before[axis : axis + 1], after[axis : axis + 1]
+        if old == new or not entry:
+            return old == new
+        # Where the entry is empty, the original copied a right dim only if that is a multiple of it.
+        return new == (entry,) or not old or quotient(old[0], entry) is None
+
+    return all(is_safe(axis, entry) for axis, entry in enumerate(target))
+
+
+@rule(op(_RESHAPING, op(UNARY - {"Cast", "Identity"}, op(_RESHAPING, "x"), name="f"), name="node"))
+def reshape_round_activation(g: Builder, node: Node, f: Node, x: Value) -> Outcome:
+    """Reshape(f(Reshape(x))) = f(Reshape(x)), for an elementwise f."""
+    wanted = dims(node.outputs[0])
+    moved = None if wanted is None else reshaped(g, x, wanted, nonzero=proven_nonzero(node))
+    return None if moved is None else g.replace(g.op(kind(f), moved, *f.inputs[1:], like=f))
+
+
+@rule(op(_RESHAPING, op(REDUCTIONS | {"ArgMax", "ArgMin"}, "x", name="reduction"), name="node"))
+def reshape_into_reduction(g: Builder, node: Node, reduction: Node, x: Value) -> Outcome:
+    """Unsqueeze(Reduce(x, axes, keepdims=0), axes) = Reduce(x, axes, keepdims=1), and Squeeze likewise."""
+    axes = operand(reduction, "axes") if kind(reduction) in REDUCTIONS else [operand(reduction, "axis")]
+    if (source := dims(x)) is None or not axes or axes is DYNAMIC:
+        return None
+    keeps, reduced = not operand(reduction, "keepdims"), {axis % len(source) for axis in axes}
+    result = [
+        1 if axis in reduced else dim for axis, dim in enumerate(source) if keeps or axis not in reduced
+    ]
+    if tuple(result) != dims(node.outputs[0]):
+        return None
+    return g.replace(g.op(kind(reduction), *reduction.inputs, like=reduction, keepdims=int(keeps)))
+
+
+@rule(op(_RESHAPING, op("Gather", "x", const("indices"), name="gather"), name="node"))
+def reshape_into_gather(g: Builder, node: Node, gather: Node, x: Value, indices: Value) -> Outcome:
+    """Reshape(Gather(x, i)) = Gather(x, Reshape(i)), where only the axes of i change."""
+    source, wanted, array = dims(x), dims(node.outputs[0]), constant(indices)
+    if not source or wanted is None or array is None:
+        return None
+    axis = operand(gather, "axis") % len(source)
+    middle = wanted[axis : max(axis, axis + len(wanted) - len(source) + 1)]
+    numbers = [dim for dim in middle if isinstance(dim, int)]
+    if (*source[:axis], *numbers, *source[axis + 1 :]) != wanted or np.prod(numbers) != array.size:
+        return None
+    return g.replace(g.op("Gather", x, array.reshape(numbers), like=gather))
+
+
+@rule(op("Transpose", op("Transpose", "x", name="inner", shared=True), name="outer"))
+def merge_transposes(g: Builder, outer: Node, inner: Node, x: Value) -> Outcome:
+    """Transpose(Transpose(x, p), q) = Transpose(x, p∘q)"""
+    p, q = operand(inner, "perm"), operand(outer, "perm")
+    backwards = list(reversed(range(len(p or q or ()) or rank(x) or 0)))
+    perm = [(p or backwards)[axis] for axis in q or backwards]
+    return g.replace(x if perm == sorted(perm) else g.op("Transpose", x, perm=perm))
+
+
+@rule(
+    op("Gemm", op("Transpose", shared=True), name="node"),
+    op("Gemm", None, op("Transpose", shared=True), name="node"),
+)
+def transpose_into_gemm(g: Builder, node: Node) -> Outcome:
+    """Gemm(Transpose(a), b) = Gemm(a, b, transA=1), and likewise for b."""
+    for index, flag in enumerate(("transA", "transB")):
+        inputs = list(node.inputs)
+        swap = given_inputs(node)[index].producer()
+        if swap is not None and kind(swap) == "Transpose" and operand(swap, "perm") in (None, [1, 0]):
+            inputs[index] = first_input(swap)
+            return g.replace(g.op("Gemm", *inputs, like=node, **{flag: int(not operand(node, flag))}))
+    return None
