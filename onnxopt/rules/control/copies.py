@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.graph.inference import infer
 from onnxopt.graph.nodes import held_constant, kind, subgraphs
 from onnxopt.graph.values import name_of, set_dims
 from onnxopt.rewrite import Builder
@@ -40,8 +39,7 @@ class Copier:
             for old, new in zip(node.outputs, copy.outputs, strict=True):
                 if old.name and (old.is_graph_output() or self._attributes is not None):
                     new.name = None
-            self._g._nodes.append(copy)
-            infer(copy)
+            self._g.adopt(copy)
         return [self._read(value) for value in body.outputs]
 
     def graph(self, body: Graph, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
