@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from scripts.bench.errors import worst_output
-from scripts.bench.sessions import open_session
+from scripts.bench.sessions import fitted, open_session
 from scripts.bench.suites import Suite
 from scripts.feeds import Feed, load_feed, load_feeds
 from scripts.manifest import Model
@@ -27,7 +27,9 @@ def examine(path: Path, model: Model, suite: Suite, threads: int) -> Findings:
     names = [output.name for output in reference.get_outputs()]
 
     def error(feeds: list[Feed]) -> float:
-        expected, actual = ([each.run(names, feed) for feed in feeds] for each in (reference, session))
+        expected, actual = (
+            [each.run(names, fitted(each, feed)) for feed in feeds] for each in (reference, session)
+        )
         return worst_output(suite.metric, expected, actual)
 
     main_error = error(load_feeds(model.heldout) if suite.heldout else [load_feed(model.sample)])

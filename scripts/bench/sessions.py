@@ -4,6 +4,8 @@ from pathlib import Path
 
 import onnxruntime
 
+from scripts.feeds import Feed
+
 
 def open_session(path: Path, threads: int, *, optimized: bool = True) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
@@ -14,3 +16,11 @@ def open_session(path: Path, threads: int, *, optimized: bool = True) -> onnxrun
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def fitted(session: onnxruntime.InferenceSession, feed: Feed) -> Feed:
+    """The feed as the session takes it: an input that `--broadcast` has shrunk gets its first rows."""
+    rows = {item.name: item.shape[0] for item in session.get_inputs() if item.shape}
+    return {
+        name: data[: rows[name]] if isinstance(rows.get(name), int) else data for name, data in feed.items()
+    }

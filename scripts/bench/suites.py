@@ -62,12 +62,14 @@ class Suite:
 
 
 SIMPLIFIERS = Peer("onnxslim"), Peer("onnxsim"), Peer("onnxscript")
+USER_INPUTS = " ".join(f"--broadcast user_{name}" for name in ("id", "categories", "history", "dense"))
 
 SUITES = {
     "default": Suite((Onnxopt(), *SIMPLIFIERS)),
     "portable": Suite((Onnxopt("--target portable --no-verify"), *SIMPLIFIERS)),
     "fp16": Suite((Onnxopt("--precision fp16"), Peer("onnxconverter_common")), metric=relative_l2),
     "transformers": Suite((Onnxopt(), Peer("ort_transformers", environment="torch")), models="transformer"),
+    "broadcast": Suite((Onnxopt(USER_INPUTS), *SIMPLIFIERS), models="ranker"),
     "int8": Suite(
         (Onnxopt("--precision int8", calibrated=True), Peer("quantize_dynamic"), Peer("quantize_static")),
         metric=relative_l2,

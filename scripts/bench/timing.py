@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from onnxruntime import InferenceSession
 
-from scripts.bench.sessions import open_session
+from scripts.bench.sessions import fitted, open_session
 from scripts.feeds import load_feed
 
 WARM_UP_RUNS = 3
@@ -28,12 +28,12 @@ class Timing:
 def time_interleaved(paths: list[Path], sample: Path, threads: int, seconds: float) -> list[Timing]:
     """Time each model against the first, for about `seconds` in all."""
     sessions = [open_session(path, threads) for path in paths]
-    feed = load_feed(sample)
+    feeds = {session: fitted(session, load_feed(sample)) for session in sessions}
 
     def turn(session: InferenceSession, runs: int) -> float:
         start = time.perf_counter()
         for _ in range(runs):
-            session.run(None, feed)
+            session.run(None, feeds[session])
         return (time.perf_counter() - start) / runs
 
     for session in sessions:

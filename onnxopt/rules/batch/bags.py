@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx_ir import Node, Value
+from onnx_ir import Graph, Node, Value
 
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand, subgraphs
 from onnxopt.graph.ops import RESHAPES
@@ -35,8 +35,7 @@ def bags_as_rows(g: Builder, loop: Node, trips: Value, goes_on: Value) -> Outcom
     found = next((match.captures for pattern in _BODIES for match in matches(pattern, last)), {})
     values = {name: item for name, item in found.items() if isinstance(item, Value)}
     nodes = {name: item for name, item in found.items() if isinstance(item, Node)}
-    never_breaks = scalar(goes_on) and (body.outputs[0] is body.inputs[1] or scalar(body.outputs[0]))
-    if not found or values.pop("trip") is not body.inputs[0] or not never_breaks:
+    if not found or values.pop("trip") is not body.inputs[0] or not (scalar(goes_on) and _never_breaks(body)):
         return None
     if any(value.graph is body for value in values.values()) or not _pools_rows(values, nodes):
         return None
@@ -49,6 +48,13 @@ def bags_as_rows(g: Builder, loop: Node, trips: Value, goes_on: Value) -> Outcom
     if "weights" in values:
         rows = g.op("Mul", rows, reshape(g, values["weights"], (count, length, 1)))
     return g.replace(g.op(kind(last), rows, axes=[1], keepdims=0))
+
+
+def _never_breaks(body: Graph) -> bool:
+    again = body.outputs[0]
+    if (node := again.producer()) is not None and kind(node) == "Identity":
+        again = first_input(node)
+    return again is body.inputs[1] or bool(scalar(again))
 
 
 def _pools_rows(values: dict[str, Value], nodes: dict[str, Node]) -> bool:

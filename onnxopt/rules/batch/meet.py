@@ -14,29 +14,35 @@ from onnxopt.graph.symbols import quotient
 from onnxopt.graph.values import Dim, constant, dims, elements, numpy_dtype, rank, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.batch.tiles import Repeated, as_repeated, batch_of, restored
-from onnxopt.rules.stripe import known_dims, shape_tensor
+from onnxopt.rules.stripe import known_dims, reshape, shape_tensor
 
 
 @rule(op(BROADCASTING - {"PRelu"} | {"MatMul", "Gemm"}, name="node"), stage=Stage.RESTRUCTURE)
 def broadcast_instead_of_tile(g: Builder, node: Node) -> Outcome:
-    """f(Tile(x), y) = f(x, y), where f broadcasts and y is proven to have the whole batch."""
+    """f(Tile(x), y) = f(x, y), where f broadcasts and y is proven to have the whole batch.
+
+    Where x has several rows, such as an attention's heads, y is viewed as [batch, rows, ...].
+    """
     if batch_of(g) is None or (g.opset < 8 and kind(node) in ("Max", "Mean", "Min", "Sum")):
         return None
     shape = known_dims(node.outputs[0])
     # Of a MatMul only the stacked axes are broadcast, and of a Gemm only the bias.
-    stacked = len(shape) - 2 if kind(node) == "MatMul" else len(shape)
+    axes = range(len(shape) - 2 if kind(node) == "MatMul" else len(shape))
     for index in range(2 if kind(node) == "Gemm" else 0, len(node.inputs)):
-        repeated = as_repeated(g, node.inputs[index])
-        if repeated is None or not repeated.broadcasts:
+        if (repeated := as_repeated(g, node.inputs[index])) is None:
             continue
-        for axis in range(stacked):
-            found = lanes(node, axis)
-            if found is None or found[index] != repeated.stripe.axis:
-                continue
-            others = ((v, at) for i, (v, at) in enumerate(zip(node.inputs, found, strict=True)) if i != index)
-            if any(at is not None and known_dims(v)[at] == repeated.stripe.count for v, at in others):
-                inputs = [*node.inputs[:index], repeated.once, *node.inputs[index + 1 :]]
-                return g.replace(g.op(kind(node), *inputs, like=node))
+        stripe, inputs = repeated.stripe, [*node.inputs[:index], repeated.once, *node.inputs[index + 1 :]]
+        axis, found = next(
+            ((a, at) for a in axes if (at := lanes(node, a)) and at[index] == stripe.axis), (0, ())
+        )
+        others = {i: known_dims(inputs[i])[at] for i, at in enumerate(found) if at is not None and i != index}
+        if repeated.broadcasts and stripe.count in others.values():
+            return g.replace(g.op(kind(node), *inputs, like=node))
+        if axis == 0 and kind(node) != "Gemm" and set(others.values()) == {stripe.length}:
+            for i in others:
+                whole = given_inputs(node)[i]
+                inputs[i] = reshape(g, whole, (stripe.count, stripe.inner, *known_dims(whole)[1:]))
+            return g.replace(reshape(g, g.op(kind(node), *inputs, like=node), shape))
     return None
 
 
@@ -106,8 +112,8 @@ def gather_from_tile(g: Builder, gather: Node, x: Value, indices: Value) -> Outc
     if addition is not None and kind(addition) == "Add":
         terms = given_inputs(addition)
         for offsets, rest in (terms, terms[::-1]):
-            if _is_multiple(offsets, period) and dims(rest) == dims(indices):
-                indices = rest
+            if _is_multiple(offsets, period) and dims(indices) is not None:
+                indices = g.op("Expand", rest, shape_tensor(g, known_dims(indices), terms))
                 break
     divisor = g.op("Squeeze", shape_tensor(g, [period], [repeated.once]))
     position = g.op("Mod", indices, g.op("Cast", divisor, to=indices.dtype))

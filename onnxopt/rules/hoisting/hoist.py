@@ -57,7 +57,7 @@ def hoist_selection(g: Builder, node: Node, x: Value) -> Outcome:
             pairs = zip(step.node.inputs, step.sources, strict=True)
             inputs = [narrow[v, stripe] if v is not None and stripe else v for v, stripe in pairs]
             result = step.node.outputs[0]
-            shape = step.stripe.within(known_dims(result), taken.count)
+            shape = step.stripe.within(known_dims(result), taken.count_of(step.stripe))
             narrow[result, step.stripe] = redo(g, step.node, inputs, [shape])[0]
     except Unspellable:
         return Declined("a Reshape or an Expand above it needs a size that no value holds")
@@ -86,17 +86,18 @@ def _exclusive_steps(taken: Selection) -> list[_Step]:
 
 
 def _step(node: Node, stripe: Stripe, taken: Selection) -> _Step | None:
-    if len(node.outputs) > 1 or not spans(stripe, node.outputs[0]) or not (found := sources(node, stripe)):
+    if len(node.outputs) > 1 or not (found := sources(node, stripe)):
         return None
     # Runtimes fuse an op with the DequantizeLinear before it, so nothing may come between them.
     if any(kind(value.producer()) in QUANTIZERS for value in given_inputs(node)):
         return None
-    for value, source in zip(node.inputs, found, strict=True):
+    for index, (value, source) in enumerate(zip(node.inputs, found, strict=True)):
         if source is None or spans(source, value):
             continue
         # It may be broadcast at run time, and then has no lane but the first.
         if not (taken.is_an_end and source.is_whole_axis):
             return None
+        found[index] = Stripe(source.axis, known_dims(value)[source.axis])
     return _Step(node, stripe, found)
 
 

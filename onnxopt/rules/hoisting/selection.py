@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import kind, operand
-from onnxopt.graph.slicing import TO_THE_END, Cut, slices
+from onnxopt.graph.slicing import TO_THE_END, Cut, sliced_length, slices
 from onnxopt.graph.symbols import at_most
 from onnxopt.graph.values import Dim, dims, rank, scalar, size
 from onnxopt.rewrite import Builder
-from onnxopt.rules.stripe import Stripe, known_dims, on_axis
+from onnxopt.rules.stripe import Stripe, on_axis
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class Selection:
         most = self.count if isinstance(self.count, int) else 1
         return most / self.stripe.count if isinstance(self.stripe.count, int) else 0.0
 
+    def count_of(self, stripe: Stripe) -> Dim:
+        count = None if self.cut is None else sliced_length(self.cut, stripe.count)
+        return self.count if count is None else count
+
     def take(self, g: Builder, x: Value, stripe: Stripe) -> Value:
         """The same lanes of another value, whose rank is kept."""
 
@@ -53,10 +57,7 @@ class Selection:
                 "Gather", view, g.op("Reshape", indices, [1]) if self.drops_axis else indices, axis=axis
             )
 
-        own = known_dims(x)[stripe.axis]
-        if own == stripe.length:
-            return on_axis(g, x, stripe, self.count, along)
-        return along(x, stripe.axis)
+        return on_axis(g, x, stripe, self.count_of(stripe), along)
 
 
 def selection(node: Node) -> Selection | None:
