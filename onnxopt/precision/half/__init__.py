@@ -1,10 +1,116 @@
+"""`--precision fp16` and `fp16-weights`: all in half, but for what would overflow, underflow or err too much."""
+
 from __future__ import annotations
 
-from onnxopt.errors import BadInput
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+
+from onnxopt.errors import CheckFailed
+from onnxopt.graph.model import Model
+from onnxopt.graph.source import Source
+from onnxopt.graph.values import is_tensor, name_of
+from onnxopt.job import Job
 from onnxopt.precision.base import Precision
+from onnxopt.precision.half.convert import HALF, conversion
+from onnxopt.precision.half.emulation import fence, fences_hold
+from onnxopt.precision.half.flow import Flow
+from onnxopt.precision.half.guards import find_guards
+from onnxopt.precision.half.lab import Lab
+from onnxopt.precision.half.plan import Plan, Planner
+from onnxopt.precision.half.regions import findings, regions, requested
+from onnxopt.precision.half.search import fit
 from onnxopt.rewrite.driver import Driver
+from onnxopt.runtime.compare import Budget
+from onnxopt.runtime.process import RunFailed
+from onnxopt.runtime.reference import Verdict
+
+_MOST_LISTED = 5
 
 
 class Half(Precision):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        # By the rewrites that came before: only a rollback gives another model to measure.
+        self._plans: dict[tuple[str, ...], tuple[Plan, str]] = {}
+        # What the check last found wrong with a converted model.
+        self._problem: str | None = None
+
     def convert(self, driver: Driver) -> None:
-        raise BadInput("This precision is not implemented yet.")
+        journal = driver.journal
+        if driver.limit is not None and len(journal.rewrites) >= driver.limit:
+            return
+        flow, history = Flow(driver.model), tuple(rewrite.id for rewrite in journal.rewrites)
+        if history not in self._plans:
+            self._plans[history] = self._plan(
+                flow, requested(self.job.options.keep_fp32, flow.model, journal)
+            )
+        plan, outcome = self._plans[history]
+        kept, rule = regions(flow, plan), conversion(plan)
+        if kept and self.job.options.require_fp16:
+            more = f"; and {len(kept) - _MOST_LISTED:,} more" * (len(kept) > _MOST_LISTED)
+            listed = "; ".join(map(str, kept[:_MOST_LISTED])) + more
+            raise CheckFailed(f"--require-fp16 is given, but these have to stay in fp32: {listed}.")
+        # An fp32 model is not what was asked for, so the conversion is not rolled back.
+        if any(denied.partition("@")[0] == rule.name for denied in driver.denied):
+            raise CheckFailed(
+                f"The fp16 model fails its check: {self._problem}. Keep the nodes at fault with "
+                "--keep-fp32, or try --precision fp16-weights."
+            )
+        driver.run_rules([rule])
+        if (fault := journal.faults.get(rule.name)) is not None:
+            raise CheckFailed(f"The conversion to fp16 failed, which is a bug in onnxopt: {fault.reason}")
+        for finding in findings(kept, plan, outcome):
+            journal.tell(finding)
+
+    def _plan(self, flow: Flow, kept: set[str]) -> tuple[Plan, str]:
+        """The plan, and a sentence on what it rests on."""
+        job = self.job
+
+        def planner(peaks: dict[str, float]) -> Planner:
+            return Planner(flow, find_guards(flow, peaks, kept), weights_only=job.options.precision != "fp16")
+
+        failure = job.reference.failure
+        if failure is None and not fences_hold(job.runtime):
+            failure = "this ONNX Runtime cannot be made to round to half"
+        if failure is None:
+            job.progress("Measuring the ranges and the error in half")
+            with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
+                try:
+                    lab = Lab(job, flow, Path(folder))
+                    plan, error = fit(planner(lab.peaks), lab, job.options.error_budget)
+                    return plan, _measured(job, error)
+                except RunFailed as reason:
+                    failure = str(reason)
+        return planner({}).plan(), (
+            "The model could not be run, so its ranges and its error were not measured, and only its "
+            f"structure decided what stays in fp32: {failure.rstrip('.')}."
+        )
+
+    def check(self, file: Source, model: Model) -> Verdict:
+        """As the runtime computes it, and then as half-precision hardware would."""
+        reference, budget = self.job.reference, Budget(self.job.options.error_budget)
+        verdict = reference.check(file, model, budget)
+        results = (value for node in model.nodes() for value in node.outputs if is_tensor(value))
+        halves = {name_of(value) for value in results if value.dtype == HALF and value.name}
+        if halves and not verdict.failed:
+            proto = file.read()
+            fence(proto, halves)
+            path = file.folder / "fenced.onnx"  # Beside the external weights.
+            onnx.save_model(proto, path)
+            true = reference.check(Source(path), model, budget)
+            if true.failed or (true.problem and not verdict.problem):
+                verdict = replace(true, problem=f"in true half precision, {true.problem}")
+            elif not verdict.problem:
+                verdict = replace(verdict, error=max(verdict.error, true.error))
+        if verdict.failed:
+            self._problem = verdict.problem
+        return verdict
+
+
+def _measured(job: Job, error: float) -> str:
+    text = f"The error in true half precision is {error:.2g}, of {job.options.error_budget:g} allowed."
+    is_real = any(trial.is_real for trial in job.reference.trials)
+    return text if is_real else f"{text} It was measured on generated inputs; --sample gives real ranges."

@@ -1,0 +1,137 @@
+"""Runs of the model just before its conversion: the ranges of its values, and the error of a plan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx_ir import Value
+
+from onnxopt.graph.load import load
+from onnxopt.graph.model import Model
+from onnxopt.graph.nodes import kind
+from onnxopt.graph.save import write
+from onnxopt.graph.slots import takes_half
+from onnxopt.graph.source import Source
+from onnxopt.graph.values import is_constant, is_float, name_of, size
+from onnxopt.job import Job
+from onnxopt.precision.half.convert import conversion
+from onnxopt.precision.half.emulation import round_to_half
+from onnxopt.precision.half.flow import Flow, is_single
+from onnxopt.precision.half.plan import Plan
+from onnxopt.precision.half.ranges import peak_of, report_peaks, size_of
+from onnxopt.rewrite.builder import Context
+from onnxopt.rewrite.driver import Driver
+from onnxopt.runtime.compare import Budget
+from onnxopt.runtime.probes import Probes, before_saturation, find_probes, fragility, runnable
+from onnxopt.runtime.process import Feed, RunFailed
+
+# Probabilities that are all smaller than this are judged against this, and not against themselves.
+_LEAST_PROBABILITY = 1e-3
+# Loading a node takes about as long as computing this many elements.
+_ELEMENTS_PER_NODE = 100_000
+
+
+class Lab:
+    """Raises RunFailed if the model does not run.
+
+    Errors are taken against this very model in fp32, so a fault of another rule is not blamed on half.
+    """
+
+    def __init__(self, job: Job, flow: Flow, folder: Path) -> None:
+        self._job, self._flow, self._folder = job, flow, folder
+        model, reference = flow.model, job.reference
+        self._feeds = [reference.adapter.feed(trial.feed) for trial in reference.trials]
+        # With the weights in a file of their own, a variant of the graph costs little to make and to load.
+        self._source = Source(write(replace(model, external_data=True), folder / "wide.onnx")[-1])
+        fragile = fragility(model)
+        # A rounding error may flip these, so the floats before them are judged instead.
+        flipping = [
+            value for value in model.graph.outputs if value.name in fragile.outputs and not is_float(value)
+        ]
+        before = flow.backward(dict.fromkeys(flipping, ""), lambda step: not any(map(is_float, step.outputs)))
+        self._deciding = {*fragile.deciding, *(name_of(value) for value in before if is_single(value))}
+        self._probes = find_probes(model, self._deciding)
+        outputs = [name_of(value) for value in model.graph.outputs if value not in flipping]
+        self._judged = [*outputs, *self._probes.outputs]
+        self.trials = range(len(self._feeds))
+
+        proto = self._source.read()
+        names = report_peaks(
+            proto, {name_of(v) for v in model.values() if is_single(v) and not is_constant(v)}
+        )
+        results = self._run(proto, self._probes, self.trials)
+        self._wanted = {tuple(self.trials): results}
+        # The largest finite magnitude of each float, over all the inputs.
+        self.peaks = {
+            name: max(
+                (float(r[peak_of(name)]) for r in results if np.isfinite(r[peak_of(name)])), default=0.0
+            )
+            for name in names
+        }
+        fixed = sum(size(value) or 0 for value in flow.readers if is_constant(value))
+        fixed += _ELEMENTS_PER_NODE * len(flow.steps)
+        # What one run on each input costs, in elements. Unlike a time, it is the same on every machine.
+        self.costs = [fixed + sum(int(r.get(size_of(name), 0)) for name in names) for r in results]
+
+    def emulated_errors(
+        self, plan: Plan, trials: Sequence[int], spared: Collection[Value] = ()
+    ) -> list[float]:
+        """The error on each of these inputs in true half. The nodes do not round the `spared` weights."""
+        values, operands = set(plan.weights), {}
+        for step in self._flow.steps:
+            if (node := step.node).name in plan.nodes:
+                values.update(name_of(value) for value in step.outputs if is_single(value))
+                operands[name_of(node)] = [
+                    index
+                    for index, value in enumerate(node.inputs[: 1 if kind(node) == "Resize" else None])
+                    if is_single(value) and takes_half(node, index) and value not in spared
+                ]
+        proto = self._source.read()
+        round_to_half(proto, values, operands)
+        return self._errors(proto, self._probes, trials)
+
+    def native_error(self, plan: Plan) -> float:
+        """The error of the converted model as this runtime computes it, which rounds in fewer places."""
+        model: Model = load(self._source)
+        Driver(Context(model, self._job.options, self._job.runtime.evaluate), ()).run_rules(
+            [conversion(plan)]
+        )
+        file = self._folder / "half.onnx"
+        proto = Source(write(model, file)[-1]).read()
+        probes = find_probes(model, self._deciding)
+        plain = Probes(is_random=probes.is_random)
+        return max(*self._errors(proto, probes, self.trials), *self._errors(proto, plain, self.trials, True))
+
+    def _errors(
+        self, proto: onnx.ModelProto, probes: Probes, trials: Sequence[int], optimized: bool = False
+    ) -> list[float]:
+        key = tuple(trials)
+        if key not in self._wanted:  # The noise of a random op depends on the runs before.
+            self._wanted[key] = self._run(self._source.read(), self._probes, trials)
+        try:
+            results = self._run(proto, probes, trials, optimized)
+        except RunFailed:
+            return [math.inf] * len(trials)
+        return [self._error(want, got) for want, got in zip(self._wanted[key], results, strict=True)]
+
+    def _error(self, want: Feed, got: Feed) -> float:
+        errors = [0.0]
+        for name in (name for name in self._judged if name in got):
+            is_saturating = before_saturation(name) in want
+            least = min(1, _LEAST_PROBABILITY * math.sqrt(want[name].size)) if is_saturating else 0
+            errors.append(Budget(math.inf).compare(want[name], got[name], least_scale=least).error)
+        return max(errors)
+
+    def _run(
+        self, proto: onnx.ModelProto, probes: Probes, trials: Sequence[int], optimized: bool = False
+    ) -> list[Feed]:
+        model = replace(runnable(Source(proto), probes), folder=self._folder)
+        with self._job.runtime.session(
+            model, optimized=optimized, threads=self._job.options.threads
+        ) as session:
+            return [session.run(self._feeds[trial]) for trial in trials]
