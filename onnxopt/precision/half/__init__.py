@@ -1,4 +1,4 @@
-"""`--precision fp16` and `fp16-weights`: all in half, but for what would overflow, underflow or err too much."""
+"""`--precision fp16` and `fp16-weights`: all in half, but for what would leave its range or its budget."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ class Half(Precision):
             fence(proto, halves)
             path = file.folder / "fenced.onnx"  # Beside the external weights.
             onnx.save_model(proto, path)
-            true = reference.check(Source(path), model, budget)
+            true = reference.check(Source(path), model, budget, levels=[False])
             if true.failed or (true.problem and not verdict.problem):
                 verdict = replace(true, problem=f"in true half precision, {true.problem}")
             elif not verdict.problem:

@@ -185,7 +185,7 @@ class _Copy:
     def _add(self, graph: Graph, op: str, source: Value, to: ir.TypeProtocol | None, name: str) -> Value:
         result = Value(name=name, type=to)
         set_dims(result, dims(source))
-        attributes = [ir.AttrInt64("to", to.dtype)] if op == "Cast" and to is not None else []
+        attributes = ir.convenience.convert_attributes({"to": result.dtype} if op == "Cast" else {})
         node = Node("", op, [source], attributes, outputs=[result], version=self._model.opset)
         label = f"{name}/{op}"
         # The driver makes the names in the main graph unique.

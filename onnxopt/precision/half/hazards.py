@@ -73,7 +73,7 @@ class Hazards:
         return f"the constant {max(peaks):.3g} overflows" if max(peaks) > LARGEST else None
 
     def tiny_constant(self, step: Step) -> str | None:
-        """A tiny addend, such as a bias that training left near zero, counts only where it wards off a zero."""
+        """A tiny addend, such as a bias that is nearly zero, counts only where it wards off a zero."""
         counted = step.floats
         if not any(value in self._singular for value in step.outputs):
             is_layer = step.kind in CONVOLUTIONS or step.kind.endswith(("Gemm", "Transpose", "Normalization"))

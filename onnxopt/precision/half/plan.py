@@ -81,7 +81,8 @@ class Planner:
 
     def _idle_moves(self, nodes: list[Node]) -> set[Node]:
         """The nodes that would only move fp32 data from one Cast to another."""
-        half, fed, idle = set(nodes), {}, set()
+        half, idle = set(nodes), set()
+        fed: dict[Node, None] = {}
 
         def is_wide(value: Value) -> bool:
             maker = value.producer()
