@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -12,7 +13,6 @@ import onnx
 from onnx_ir import Value
 
 from onnxopt.graph.load import load
-from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.save import write
 from onnxopt.graph.slots import takes_half
@@ -28,7 +28,7 @@ from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.compare import Budget
 from onnxopt.runtime.probes import Probes, before_saturation, find_probes, fragility, runnable
-from onnxopt.runtime.process import Feed, RunFailed
+from onnxopt.runtime.process import Feed, RunFailed, Runnable
 
 # Probabilities that are all smaller than this are judged against this, and not against themselves.
 _LEAST_PROBABILITY = 1e-3
@@ -60,11 +60,12 @@ class Lab:
         self._judged = [*outputs, *self._probes.outputs]
         self.trials = range(len(self._feeds))
 
-        proto = self._source.read()
+        self._proto = _probed(self._source, self._probes)
+        proto = copy.deepcopy(self._proto)
         names = report_peaks(
             proto, {name_of(v) for v in model.values() if is_single(v) and not is_constant(v)}
         )
-        results = self._run(proto, self._probes, self.trials)
+        results = self._run(proto, self.trials)
         self._wanted = {tuple(self.trials): results}
         # The largest finite magnitude of each float, over all the inputs.
         self.peaks = {
@@ -91,30 +92,30 @@ class Lab:
                     for index, value in enumerate(node.inputs[: 1 if kind(node) == "Resize" else None])
                     if is_single(value) and takes_half(node, index) and value not in spared
                 ]
-        proto = self._source.read()
+        proto = copy.deepcopy(self._proto)
         round_to_half(proto, values, operands)
-        return self._errors(proto, self._probes, trials)
+        return self._errors(proto, trials)
 
     def native_error(self, plan: Plan) -> float:
         """The error of the converted model as this runtime computes it, which rounds in fewer places."""
-        model: Model = load(self._source)
-        Driver(Context(model, self._job.options, self._job.runtime.evaluate), ()).run_rules(
-            [conversion(plan)]
-        )
-        file = self._folder / "half.onnx"
-        proto = Source(write(model, file)[-1]).read()
+        model, job = load(self._source), self._job
+        Driver(Context(model, job.options, job.runtime.evaluate), ()).run_rules([conversion(plan)])
+        source = Source(write(model, self._folder / "half.onnx")[-1])
         probes = find_probes(model, self._deciding)
-        plain = Probes(is_random=probes.is_random)
-        return max(*self._errors(proto, probes, self.trials), *self._errors(proto, plain, self.trials, True))
+        errors = self._errors(_probed(source, probes), self.trials)
+        errors += self._errors(
+            _probed(source, Probes(is_random=probes.is_random)), self.trials, optimized=True
+        )
+        return max(errors)
 
     def _errors(
-        self, proto: onnx.ModelProto, probes: Probes, trials: Sequence[int], optimized: bool = False
+        self, proto: onnx.ModelProto, trials: Sequence[int], *, optimized: bool = False
     ) -> list[float]:
         key = tuple(trials)
         if key not in self._wanted:  # The noise of a random op depends on the runs before.
-            self._wanted[key] = self._run(self._source.read(), self._probes, trials)
+            self._wanted[key] = self._run(self._proto, trials)
         try:
-            results = self._run(proto, probes, trials, optimized)
+            results = self._run(proto, trials, optimized=optimized)
         except RunFailed:
             return [math.inf] * len(trials)
         return [self._error(want, got) for want, got in zip(self._wanted[key], results, strict=True)]
@@ -127,11 +128,12 @@ class Lab:
             errors.append(Budget(math.inf).compare(want[name], got[name], least_scale=least).error)
         return max(errors)
 
-    def _run(
-        self, proto: onnx.ModelProto, probes: Probes, trials: Sequence[int], optimized: bool = False
-    ) -> list[Feed]:
-        model = replace(runnable(Source(proto), probes), folder=self._folder)
-        with self._job.runtime.session(
-            model, optimized=optimized, threads=self._job.options.threads
-        ) as session:
+    def _run(self, proto: onnx.ModelProto, trials: Sequence[int], *, optimized: bool = False) -> list[Feed]:
+        model, job = Runnable(proto.SerializeToString(), self._folder), self._job
+        with job.runtime.session(model, optimized=optimized, threads=job.options.threads) as session:
             return [session.run(self._feeds[trial]) for trial in trials]
+
+
+def _probed(source: Source, probes: Probes) -> onnx.ModelProto:
+    model = runnable(source, probes).model
+    return onnx.load_from_string(model) if isinstance(model, bytes) else source.read()

@@ -22,7 +22,10 @@ _AIM = 0.5
 _BEYOND_DOUBT = 0.25
 _TIGHTENINGS = 3
 # The runs that a search may take, and the elements that they may compute in all.
-_FEWEST_RUNS, _MOST_RUNS, _MOST_ELEMENTS = 10, 100, 12e9
+_FEWEST_RUNS, _MOST_RUNS, _MOST_ELEMENTS = 10, 80, 6e9
+_MOST_WITNESSES = 3
+# A stretch that costs less than this is kept whole: parts of it would only need more Casts.
+_NEGLIGIBLE = 0.025
 # An overflow counts as this error.
 _WORST = 10.0
 # What it costs to keep something in fp32: a layer against a light node, and all weights against all nodes.
@@ -43,7 +46,7 @@ def fit(planner: Planner, lab: Lab, budget: float) -> tuple[Plan, float]:
     """A plan within the budget, and its error in true half precision."""
     plan = planner.plan()
     errors = lab.emulated_errors(plan, lab.trials)
-    error, search = max(errors), _Search(planner, lab, errors)
+    error, search = max(errors), _Search(planner, lab, errors, _AIM * budget)
 
     def holds() -> bool:
         return error <= _BEYOND_DOUBT * budget or lab.native_error(plan) <= _ACCEPTED * budget
@@ -59,17 +62,20 @@ def fit(planner: Planner, lab: Lab, budget: float) -> tuple[Plan, float]:
 
 class _Search:
     """Rounding errors add up in their squares, roughly. So the stretches that do most harm for their cost
-    are halved and measured again, on the worst input, and then kept in that order until all inputs fit.
+    are halved and measured again, on the worst inputs, and then kept in that order until all inputs fit.
     """
 
-    def __init__(self, planner: Planner, lab: Lab, errors: list[float]) -> None:
+    def __init__(self, planner: Planner, lab: Lab, errors: list[float], aim: float) -> None:
         self._planner, self._lab = planner, lab
-        self._trial = errors.index(max(errors))
+        worst = sorted(lab.trials, key=lambda trial: -errors[trial])[:_MOST_WITNESSES]
+        # Each input may have a weak spot of its own.
+        self._trials = sorted(trial for trial in worst if errors[trial] > aim or trial == worst[0])
         self._harm = min(max(errors), _WORST) ** 2
         self._weights = {item for item in planner.items if isinstance(item, Value)}
         self._costs = _costs(planner.items)
         self._stretches = [_Stretch(planner.items, self._harm, sum(self._costs.values()))]
-        self._runs = min(max(_MOST_ELEMENTS // lab.costs[self._trial], _FEWEST_RUNS), _MOST_RUNS)
+        affordable = _MOST_ELEMENTS // max(1, sum(lab.costs[trial] for trial in self._trials))
+        self._runs = min(max(affordable, _FEWEST_RUNS), _MOST_RUNS)
 
     def within(self, aim: float, reason: str) -> tuple[Plan, float]:
         self._refine(aim)
@@ -84,8 +90,11 @@ class _Search:
         return keeping(1 + bisect.bisect_left(counts, True, key=lambda count: keeping(count)[1] <= aim))
 
     def _refine(self, aim: float) -> None:
-        while self._runs > 0 and (coarse := [s for s in self._suspects(aim) if len(s.items) > 1]):
-            whole = max(coarse, key=lambda stretch: stretch.cost)
+        while self._runs > 0:
+            coarse = [stretch for stretch in self._suspects(aim) if len(stretch.items) > 1]
+            whole = max(coarse, key=lambda stretch: stretch.cost, default=None)
+            if whole is None or whole.cost < _NEGLIGIBLE:
+                return
             middle = len(whole.items) // 2
             halves = [self._measure(whole.items[:middle]), self._measure(whole.items[middle:])]
             others = (stretch for stretch in self._stretches if stretch is not whole)
@@ -106,7 +115,7 @@ class _Search:
         self._runs -= 1
         nodes = frozenset(name_of(item) for item in items if isinstance(item, Node))
         weights = frozenset(name_of(item) for item in items if isinstance(item, Value))
-        (error,) = self._lab.emulated_errors(Plan(nodes, weights), [self._trial], self._weights)
+        error = max(self._lab.emulated_errors(Plan(nodes, weights), self._trials, self._weights))
         return _Stretch(items, min(error, _WORST) ** 2, sum(self._costs[item] for item in items))
 
 
