@@ -37,6 +37,9 @@ GLOBAL_POOLS = _ops("GlobalAveragePool GlobalLpPool GlobalMaxPool")
 CONVOLUTIONS = _ops("Conv com.microsoft.FusedConv")
 QUANTIZED_CONVOLUTIONS = _ops("ConvInteger QLinearConv")
 RESIZES = _ops("Resize Upsample")
+QUANTIZED_UNARY = _ops("com.microsoft.QLinearLeakyRelu com.microsoft.QLinearSigmoid")
+# Each operand is followed by its scale and its zero point.
+QUANTIZED_BINARY = _ops("com.microsoft.QLinearAdd com.microsoft.QLinearMul")
 QUANTIZE = _ops("QuantizeLinear com.microsoft.QuantizeLinear")
 DEQUANTIZE = _ops("DequantizeLinear com.microsoft.DequantizeLinear")
 QUANTIZERS = QUANTIZE | DEQUANTIZE | {"DynamicQuantizeLinear"}

@@ -30,20 +30,21 @@ class IoLayout(Conversion):
         self._inputs: dict[str, Dims] = {}
         self._outputs: set[str] = set()
 
+    def study(self, original: Model) -> None:
+        images = [value for value, layout in _layouts(original).items() if layout == "last"]
+        self._inputs = {name_of(value): dims(value) or () for value in images if value.is_graph_input()}
+        names = [name_of(value) for value in images if value.is_graph_output()]
+        self._outputs = {*names, *map(before_saturation, names)}
+
     def apply(self, model: Model) -> Model:
-        ends = (*model.required_inputs, *model.graph.outputs)
-        layouts = {v: channels_of(v) for v in ends if is_tensor(v) and rank(v) in _IMAGE_RANKS}
+        self.study(model)
+        layouts = _layouts(model)
         if not any(layouts.values()):
             raise BadInput(
                 "--io-layout nchw found no image: no input or output of rank 4 or 5 is connected to a Conv "
                 "or a pool, which would show where its channels are. Leave the option out."
             )
         for old in (value for value, layout in layouts.items() if layout == "last"):
-            name = name_of(old)
-            if old.is_graph_output():
-                self._outputs |= {name, before_saturation(name)}
-            if old.is_graph_input():
-                self._inputs[name] = dims(old) or ()
             new = _convert_input(model, old) if old.is_graph_input() else _convert_output(model, old)
             model.graph.outputs[:] = [new if value is old else value for value in model.graph.outputs]
         return model
@@ -63,6 +64,11 @@ class IoLayout(Conversion):
 
     def outputs(self, outputs: Feed) -> Feed:
         return {name: _channels_first(a) if name in self._outputs else a for name, a in outputs.items()}
+
+
+def _layouts(model: Model) -> dict[Value, str | None]:
+    ends = (*model.required_inputs, *model.graph.outputs)
+    return {value: channels_of(value) for value in ends if is_tensor(value) and rank(value) in _IMAGE_RANKS}
 
 
 def _fits(shape: tuple[int, ...], proven: Dims) -> bool:

@@ -162,8 +162,43 @@ def test_no_transpose_is_traded_for_two():
 
 
 def test_transpose_does_not_come_between_dequantize_and_its_reader():
-    text = f"""(uint8[N,4,H,W] x) => (float[N,1,W,2] y) {{
+    text = f"""(uint8[N,4,16,W] x) => (float[N,1,W,2] y) {{
         a = {LAST}(x)  d = DequantizeLinear(a, s)  m = ReduceMax<axes=[1]>(d)  q = QuantizeLinear(m, s)
         e = DequantizeLinear(q, s)  y = MatMul(e, w) }}"""
     result = check(text, s=0.1, w=weights(4, 2), options=ALONE)
     assert result.ops[2:] == ["QuantizeLinear", "Transpose", "DequantizeLinear", "MatMul"]
+
+
+@pytest.mark.parametrize(
+    "shuffle",
+    ["DepthToSpace<blocksize=2>", 'DepthToSpace<blocksize=2, mode="CRD">', "SpaceToDepth<blocksize=2>"],
+)
+def test_pixel_shuffle_goes_channels_last(shuffle):
+    result = between(f"b = {shuffle}(a)", inward=FIRST, outward=LAST, shape="N,H,W,8")
+    assert result.ops.count("Transpose") == 1
+    assert shuffle.partition("<")[0] not in result.ops
+
+
+@pytest.mark.parametrize(
+    ("split", "perm", "merged", "shuffle"),
+    [
+        ([-1, 4, 6, 2, 2, 2], [0, 1, 3, 2, 4, 5], [-1, 8, 12, 2], "DepthToSpace"),
+        ([-1, 4, 6, 2, 2, 2], [0, 1, 4, 2, 5, 3], [-1, 8, 12, 2], "DepthToSpace"),
+        ([-1, 2, 2, 3, 2, 8], [0, 1, 3, 2, 4, 5], [-1, 2, 3, 32], "SpaceToDepth"),
+        ([-1, 4, 6, 2, 4, 1], [0, 1, 3, 2, 4, 5], [-1, 8, 24, 1], None),
+        ([-1, 4, 6, 2, 2, 2], [0, 1, 3, 2, 4, 5], [-1, 12, 8, 2], None),
+    ],
+)
+def test_pixel_shuffle_goes_channels_first(split, perm, merged, shuffle):
+    text = f"""(float[N,3,4,6] x) => (float[N,?,?,?] y) {{
+        c = Conv(x, w)  a = {LAST}(c)  r = Relu(a)  s = Reshape(r, split)  t = Transpose<perm={perm}>(s)
+        m = Reshape(t, merged)  b = Tanh(m)  y = {FIRST}(b) }}"""
+    result = check(text, w=weights(8, 3, 1, 1), split=split, merged=merged)
+    assert result.ops == ["Conv", "Relu", shuffle, "Tanh"] if shuffle else "DepthToSpace" not in result.ops
+
+
+def test_quantized_operators_of_onnxruntime():
+    body = """q = QuantizeLinear(a, s, z)  m = com.microsoft.QLinearMul(c, s, z, q, s, z, s, z)
+              t = com.microsoft.QLinearSigmoid(m, s, z, s, z)  b = DequantizeLinear(t, s, z)"""
+    parts = {"s": 0.05, "z": np.uint8(100), "c": np.uint8([90, 110, 120, 130])}
+    assert "Transpose" not in between(body, domains={"com.microsoft": 1}, **parts).ops

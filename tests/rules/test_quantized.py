@@ -96,3 +96,9 @@ def test_units_and_weights_stay_quantized(target):
     body = f"""p = {Q}(x, s, z)  d = {DQ}(p, s, z)  w = {DQ}(wq, ws, wz)  c = Conv(d, w)  r = Relu(c)
                q = {Q}(r, s, z)  e = {DQ}(q, s, z)  k = {DQ}(other, ws)  m = Mul(e, k)  o = {Q}(m, s, z)  y = {DQ}(o, s, z)"""
     quantized(body, options={"target": target}, becomes=[Q, DQ, DQ, "Conv", "Relu", Q, DQ, DQ, "Mul", Q, DQ])
+
+
+@pytest.mark.parametrize(("zero", "count"), [(np.uint8(9), 1), (np.int8(9), 2)])
+def test_signed_tensor_does_not_gain_readers_for_onnxruntime(zero, count):
+    body = f"q = {Q}(x, s, z)  d = {DQ}(q, s, z)  r = {Q}(d, s, z)  e = {DQ}(r, s, z)  y = Mul(d, e)"
+    assert quantized(body, z=zero, options={"target": "ort-cpu"}).ops.count(Q) == count

@@ -9,15 +9,16 @@ from typing import NamedTuple
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand
-from onnxopt.graph.ops import CONVOLUTIONS, DEQUANTIZE, QUANTIZE, RESIZES
+from onnxopt.graph.ops import CONVOLUTIONS, DEQUANTIZE, QUANTIZE, QUANTIZED_CONVOLUTIONS, RESIZES
 from onnxopt.graph.values import Dim, dims, only_reader, rank, readers
 from onnxopt.rules.layout.cluster import Cluster
 from onnxopt.rules.layout.ops import data_inputs, extra_passes
+from onnxopt.rules.layout.shuffles import SHUFFLES
 from onnxopt.rules.layout.views import View, axes_of, moves_data, steps
 
 # A conversion must pay whether the dynamic dims turn out small or large.
 _GUESSES = (2, 256)
-_LAYERS = CONVOLUTIONS | {"ConvTranspose"}
+_LAYERS = CONVOLUTIONS | QUANTIZED_CONVOLUTIONS | {"ConvTranspose"}
 
 
 class Saving(NamedTuple):
@@ -58,7 +59,10 @@ class Sizes:
 
 
 def _itemsize(value: Value) -> float:
-    return 4 if value.dtype is None or value.dtype.is_string() else value.dtype.itemsize
+    """Runtimes transpose the integers of a Q/DQ pair wherever the Transpose stands, so no side wins."""
+    if value.dtype is None or value.dtype.is_string() or kind(value.producer()) in QUANTIZE:
+        return 4
+    return value.dtype.itemsize
 
 
 def _length_after(node: Node, axis: int, lengths: Sequence[float]) -> float:
@@ -69,6 +73,8 @@ def _length_after(node: Node, axis: int, lengths: Sequence[float]) -> float:
         factors = operand(node, "repeats" if kind(node) == "Tile" else "scales")
         is_known = factors and factors is not DYNAMIC and len(factors) == count
         return lengths[0] * (float(factors[axis]) if is_known else 2)
+    if kind(node) in SHUFFLES and axis >= -2:
+        return float(lengths[0] * operand(node, "blocksize") ** (1 if kind(node) == "DepthToSpace" else -1))
     return max(lengths)
 
 

@@ -21,11 +21,22 @@ from onnxopt.graph.nodes import (
     opset_of,
     signature_of,
 )
-from onnxopt.graph.ops import BROADCASTING, DEQUANTIZE, QUANTIZE, REDUCTIONS, RESIZES, SOFTMAXES, UNARY
+from onnxopt.graph.ops import (
+    BROADCASTING,
+    DEQUANTIZE,
+    QUANTIZE,
+    QUANTIZED_BINARY,
+    QUANTIZED_UNARY,
+    REDUCTIONS,
+    RESIZES,
+    SOFTMAXES,
+    UNARY,
+)
 from onnxopt.graph.values import dims, numpy_dtype, rank, size, static_dim
 from onnxopt.rewrite import Builder
 from onnxopt.rules.affine import Affine, as_affine, narrowed
-from onnxopt.rules.layout.views import Perm, inverse
+from onnxopt.rules.layout.shuffles import SHUFFLES, channels_last_shuffle
+from onnxopt.rules.layout.views import Perm, inverse, to_channels_first
 
 _ARG_REDUCTIONS = frozenset({"ArgMax", "ArgMin"})
 _ALONG_AN_AXIS = SOFTMAXES | _ARG_REDUCTIONS | {"Concat", "Gather", "LpNormalization", "Split"}
@@ -39,11 +50,18 @@ _BY_AXIS = {
 }
 _KNOWN = UNARY | BROADCASTING | REDUCTIONS | QUANTIZE | DEQUANTIZE | _ALONG_AN_AXIS
 _KNOWN |= {*_BY_AXIS, *_POOL_AS_REDUCTION, "BatchNormalization", "Shape", "Slice"}
+_KNOWN |= QUANTIZED_UNARY | QUANTIZED_BINARY | SHUFFLES
 
 
 def data_inputs(node: Node) -> list[Value]:
-    """The leading inputs, which have a layout. The others are settings."""
-    return given_inputs(node) if kind(node) in BROADCASTING or kind(node) == "Concat" else [first_input(node)]
+    """The inputs that have a layout. The others are settings."""
+    return [value for value in node.inputs[_data(node)] if value is not None]
+
+
+def _data(node: Node) -> slice:
+    if kind(node) in QUANTIZED_BINARY:
+        return slice(0, 4, 3)
+    return slice(None if kind(node) in BROADCASTING or kind(node) == "Concat" else 1)
 
 
 def obstacle(node: Node, perm: Perm) -> str | None:
@@ -68,6 +86,8 @@ def obstacle(node: Node, perm: Perm) -> str | None:
         return "interpolates, which runtimes do only on the last axes"
     if op in QUANTIZE | DEQUANTIZE and (operand(node, "block_size") or rank(node.inputs[1]) not in (0, 1)):
         return "quantizes by blocks"
+    if op in SHUFFLES and (inverse(perm) != to_channels_first(4) or not static_dim(first_input(node), 1)):
+        return "runs only channels first, or channels last with a static number of them"
     if op == "BatchNormalization" and _scale_and_shift(node) is None:
         return "has statistics that are not constant"
     if any(_is_of_unknown_length(node, name) for name in _BY_AXIS.get(op, ())):
@@ -87,7 +107,7 @@ def extra_passes(node: Node, perm: Perm) -> int:
         return 2 * (_named_axes(node, len(perm)) == [perm[last]])
     if op in RESIZES:
         return 2 * (not _resizes_planes(node, perm))
-    return int(op == "BatchNormalization")
+    return int(op in SHUFFLES or op == "BatchNormalization")
 
 
 def result_perm(node: Node, perm: Perm) -> Perm:
@@ -112,8 +132,11 @@ def convert(g: Builder, node: Node, data: list[Value], perm: Perm) -> list[Value
     if op == "BatchNormalization":
         scale, shift = (array[None].transpose(perm) for array in _scale_and_shift(node) or ())
         return [g.op("Add", g.op("Mul", data[0], scale), shift, like=node)]
-    settings = _settings(g, node, perm)
-    return list(g.node(op, *data, *node.inputs[len(data) :], like=node, **settings).outputs)
+    if op in SHUFFLES:
+        return [channels_last_shuffle(g, node, data[0])]
+    inputs = list(node.inputs)
+    inputs[_data(node)] = data
+    return list(g.node(op, *inputs, like=node, **_settings(g, node, perm)).outputs)
 
 
 def _settings(g: Builder, node: Node, perm: Perm) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx_ir import Node, Value
+from onnx_ir import DataType, Node, Value
 
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.ops import DEQUANTIZE, QUANTIZE
+from onnxopt.graph.values import only_reader, readers
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 from onnxopt.rules.clamp import CLAMPS, as_clamp
 from onnxopt.rules.quantized.grid import grid_of
@@ -17,7 +18,19 @@ _SLACK = 0.49
 def requantize_to_same_grid(g: Builder, outer: Node, inner: Node, q: Value) -> Outcome:
     """Quantize(Dequantize(q)) = q, where both have the same type, scale and zero point."""
     before, after = grid_of(inner), grid_of(outer)
-    return g.replace(q) if before is not None and after is not None and before.is_same(after) else None
+    if before is None or after is None or not before.is_same(after):
+        return None
+    if before.dtype == DataType.INT8 and g.options.for_onnxruntime and not _is_unbranched(q, 4):
+        return Declined("the runtime has fast kernels for an int8 tensor only while it has one reader")
+    return g.replace(q)
+
+
+def _is_unbranched(value: Value, length: int) -> bool:
+    for _ in range(length):
+        if (reader := only_reader(value)) is None:
+            return not readers(value)
+        value = reader.outputs[0]
+    return True
 
 
 @rule(op(QUANTIZE, op(CLAMPS, name="node"), name="quantize"))
