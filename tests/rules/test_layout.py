@@ -201,4 +201,5 @@ def test_quantized_operators_of_onnxruntime():
     body = """q = QuantizeLinear(a, s, z)  m = com.microsoft.QLinearMul(c, s, z, q, s, z, s, z)
               t = com.microsoft.QLinearSigmoid(m, s, z, s, z)  b = DequantizeLinear(t, s, z)"""
     parts = {"s": 0.05, "z": np.uint8(100), "c": np.uint8([90, 110, 120, 130])}
-    assert "Transpose" not in between(body, domains={"com.microsoft": 1}, **parts).ops
+    options = {**ALONE, "target": "ort-cpu"}
+    assert "Transpose" not in between(body, domains={"com.microsoft": 1}, options=options, **parts).ops

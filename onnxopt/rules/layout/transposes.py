@@ -39,11 +39,11 @@ def convert_layout(g: Builder, node: Node) -> Outcome:
         if perm == tuple(sorted(perm)) or _was_judged(g, seed, perm):
             continue
         whole = grow(g.graph, seed, perm)
+        g.memo.update({("layout", v, perm): whole for member in whole.nodes for v in _touched(member)})
         if whole.nodes:
             gain, best = max(((saving(part), part) for part in _parts(whole)), key=lambda pair: pair[0])
             if gain > NOTHING:
                 return _rewrite(g, best)
-        g.memo.update({("layout", v, perm): whole for member in whole.nodes for v in _touched(member)})
     return _explanation(g, node, view)
 
 
