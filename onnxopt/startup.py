@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import importlib
 import sys
@@ -22,6 +23,8 @@ def import_quickly() -> None:
         stand_in.is_needed = True
         gc.freeze()
         gc.enable()
+    # The last collection would take a large graph apart, object by object, for nothing.
+    atexit.register(gc.freeze)
 
 
 class _Deferred(types.ModuleType):
