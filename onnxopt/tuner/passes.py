@@ -7,15 +7,19 @@ from collections.abc import Iterator, Mapping
 from onnxopt.rewrite import Rule, Stage
 from onnxopt.rewrite.driver import Driver
 
-# Each of these has a pass to itself, after the other choices, because it can build on what they made.
-_LATE = ("fast_convolution", "conv_1d_as_2d")
+# A later pass builds on what the earlier ones made. None stands for every choice that is not named. The
+# number is the share of the time for timing candidates by which the pass is to end.
+_PASSES = (("pad_channels", 0.2), (None, 0.4), ("fast_convolution", 0.85), ("conv_1d_as_2d", 1.0))
 
 
-def passes(driver: Driver) -> Iterator[list[Rule]]:
+def passes(driver: Driver) -> Iterator[tuple[list[Rule], float]]:
     choices = [rule for rule in driver.rules if rule.stage is Stage.CHOICE]
-    yield [rule for rule in choices if rule.name not in _LATE]
-    for name in _LATE:
-        yield [rule for rule in choices if rule.name == name]
+    named = dict(_PASSES)
+    for name, end in _PASSES:
+        yield (
+            [rule for rule in choices if rule.name == name or (name is None and rule.name not in named)],
+            end,
+        )
 
 
 def apply_pass(driver: Driver, rules: list[Rule], chosen: Mapping[str, str]) -> None:
@@ -28,5 +32,5 @@ def apply_pass(driver: Driver, rules: list[Rule], chosen: Mapping[str, str]) -> 
 
 def apply_all(driver: Driver, chosen: Mapping[str, str]) -> None:
     if chosen:
-        for rules in passes(driver):
+        for rules, _ in passes(driver):
             apply_pass(driver, rules, chosen)

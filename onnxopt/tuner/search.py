@@ -21,7 +21,6 @@ from onnxopt.tuner.workbench import Workbench
 
 # By when, as a share of the time, nothing new is started. The checks of other sizes and memory come after.
 _SURVEY_SHARE, _CONFIRM_SHARE, _QUESTION_SHARE = 0.5, 0.65, 0.8
-_PASS_ENDS = (0.4, 0.85, 1.0)
 # The gain that the whole model must show for any choice to be kept.
 _LEAST_GAIN = 1 + NOISE
 _RACE_SECONDS = 0.8
@@ -78,11 +77,10 @@ class Search:
         driver = self._bench.copy()
         survey = Survey(driver, Trace(self._job.runtime, driver.model, self._feed), self._job.options.threads)
         all_rules = list(passes(driver))
-        for number, rules in enumerate(all_rules, start=1):
+        for number, (rules, end) in enumerate(all_rules, start=1):
             self._job.progress(f"Tuning: timing the candidates, pass {number} of {len(all_rules)}")
-            deadline = self._time_at(_SURVEY_SHARE * _PASS_ENDS[number - 1])
             found = survey.candidates(rules)
-            survey.measure(found, deadline)
+            survey.measure(found, self._time_at(_SURVEY_SHARE * end))
             self._candidates += found
             if self._job.options.low_memory:
                 self._drop(

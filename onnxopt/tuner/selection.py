@@ -18,15 +18,17 @@ _MILLISECONDS_PER_BYTE = 2e-7
 
 
 def promising(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Those that gain alone or should in a chain, with no node claimed twice.
+    """Those that gain alone or should in a chain, with no node claimed by two rules.
 
     Alone, a candidate changes the layout at both its ends. Between two of one rule, neither has to.
     """
     claimed: dict[Node, Candidate] = {}
+    kept: dict[Candidate, None] = {}
     for candidate in sorted(candidates, key=lambda each: -each.measurement.gain):
-        if candidate.measurement.best is not None and claimed.keys().isdisjoint(candidate.nodes):
+        rivals = (claimed[node].site.rule for node in candidate.nodes if node in claimed)
+        if candidate.measurement.best is not None and all(rule is candidate.site.rule for rule in rivals):
             claimed.update(dict.fromkeys(candidate.nodes, candidate))
-    kept = dict.fromkeys(claimed.values())
+            kept[candidate] = None
     links = [
         (before, after)
         for after in kept

@@ -6,7 +6,7 @@ from onnx_ir import Value
 
 from onnxopt.graph.nodes import given_inputs, kind
 from onnxopt.graph.ops import CONVOLUTIONS, ELEMENTWISE, GLOBAL_POOLS, POOLS
-from onnxopt.graph.values import FLOAT, rank, static_dim
+from onnxopt.graph.values import FLOAT, dims, is_constant, rank, static_dim
 
 # Channels to a block with AVX-512. AVX2 has 8, so whole blocks of 16 are whole there too.
 BLOCK = 16
@@ -26,3 +26,9 @@ def comes_from_conv(value: Value, depth: int = 8) -> bool:
     if kind(node) in CONVOLUTIONS:
         return True
     return kind(node) in _PASSING and any(comes_from_conv(v, depth - 1) for v in given_inputs(node)[:2])
+
+
+def is_gate(gate: Value, x: Value) -> bool:
+    """Whether `gate` is computed, and holds one number for each channel of the image x."""
+    shape = (channels(x), 1, 1)
+    return not is_constant(gate) and (dims(gate) or ())[1:] == shape != (dims(x) or ())[1:]

@@ -4,11 +4,11 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import DYNAMIC, kind, operand
-from onnxopt.graph.values import Array, broadcasts_into, dims, only_reader, rank, readers, scalar, static_dim
+from onnxopt.graph.values import Array, broadcasts_into, dims, only_reader, readers, scalar, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
 from onnxopt.rules.activation.fuse import as_activation
 from onnxopt.rules.affine import AFFINE, ARITHMETIC, as_affine, chain_to, narrowed
-from onnxopt.rules.blocked.facts import BLOCK, channels, comes_from_conv
+from onnxopt.rules.blocked.facts import BLOCK, channels, comes_from_conv, is_gate
 
 
 @rule(op(AFFINE, name="last"), stage=Stage.RUNTIME)
@@ -112,9 +112,7 @@ def prelu_with_one_slope(g: Builder, x: Value, slope: Value) -> Outcome:
 @rule(op("Add", "x", op("Mul", "x", "gate")), stage=Stage.RUNTIME)
 def residual_gate(g: Builder, x: Value, gate: Value) -> Outcome:
     """x + x·g = x·(1 + g), where g has one number for each channel."""
-    if channels(x) is None or rank(gate) != 4 or (dims(gate) or ())[2:] != (1, 1) or dims(x) == dims(gate):
-        return None
-    return g.replace(g.op("Mul", x, g.op("Add", gate, 1)))
+    return g.replace(g.op("Mul", x, g.op("Add", gate, 1))) if is_gate(gate, x) else None
 
 
 @rule(op({"LeakyRelu", "Clip"}, "x", name="node"), stage=Stage.RUNTIME)

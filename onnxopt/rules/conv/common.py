@@ -44,6 +44,10 @@ class Convolution:
     def axes(self) -> int:
         return len(self.window.kernel)
 
+    @property
+    def is_pointwise(self) -> bool:
+        return {*self.window.kernel, *self.window.strides} == {1} and not any(self.window.pads)
+
     def weights(self) -> Array:
         """As [output channel, input channel, *kernel]."""
         stored = constant(self.layer.weight)

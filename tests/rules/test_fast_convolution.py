@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+
+from onnxopt.rules.conv.bilinear import direct, fourier, winograd
+from onnxopt.rules.conv.methods import METHODS
+from tests.kit import assert_same, check, feed_for, model, rewrite, run, weights
+
+# From less than one tile to several strips, and an empty batch.
+SIZES = (
+    {"N": 1, "H": 1, "W": 2},
+    {"N": 3, "H": 9, "W": 14},
+    {"N": 2, "H": 70, "W": 75},
+    {"N": 0, "H": 4, "W": 4},
+)
+
+
+def fast(text, variant, **parts):
+    result = check(text, choose={"fast_convolution": variant}, **{"sizes": SIZES, **parts})
+    assert "Conv" not in result.ops
+    return result
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        winograd(4, 3),
+        winograd(6, 3),
+        winograd(8, 5),
+        winograd(6, 2),
+        fourier(16, 7),
+        fourier(32, 11),
+        direct(3),
+    ],
+)
+def test_algorithm_is_a_correlation(algorithm):
+    x, w = weights(algorithm.span).astype(float), weights(algorithm.kernel.shape[1]).astype(float)
+    result = algorithm.result @ ((algorithm.kernel @ w) * (algorithm.data @ x))
+    np.testing.assert_allclose(result, np.correlate(x, w), atol=1e-12)
+
+
+@pytest.mark.parametrize("variant", [name for name in METHODS if "32" not in name and "64" not in name])
+def test_every_method_at_every_size(variant):
+    text = "(float[N,3,H,W] x) => (float[N,4,H,W] y) { c = Conv<pads=[1,1,1,1]>(x, w, b)  y = Relu(c) }"
+    fast(text, variant, w=weights(4, 3, 3, 3), b=weights(4))
+
+
+@pytest.mark.parametrize(
+    "variant", ["Winograd 6", "Winograd 6, strips", "Winograd 6, weights first", "direct, strips"]
+)
+@pytest.mark.parametrize(
+    ("attributes", "kernel"),
+    [
+        ("pads=[4,0,0,6], dilations=[2,3]", (3, 2)),
+        ("pads=[0,2,0,2]", (1, 5)),
+        ("pads=[3,1,2,0]", (4, 1)),
+        ('auto_pad="SAME_LOWER"', (2, 4)),
+    ],
+)
+def test_any_padding_and_dilation(variant, attributes, kernel):
+    text = f"(float[N,2,H,W] x) => (float[N,3,?,?] y) {{ y = Conv<{attributes}>(x, w, b) }}"
+    fast(text, variant, w=weights(3, 2, *kernel), b=weights(3))
+
+
+@pytest.mark.parametrize("opset", [11, 13, 22])
+@pytest.mark.parametrize("variant", ["FFT 32", "FFT 64, strips", "FFT 16, weights first"])
+def test_wide_dilated_1d_kernel(variant, opset):
+    text = "(float[N,4,W] x) => (float[N,5,W] y) { y = Conv<pads=[15,15], dilations=[3]>(x, w) }"
+    fast(
+        text, variant, w=weights(5, 4, 11), opset=opset, ir=10, sizes=({"N": 2, "W": 1}, {"N": 1, "W": 12001})
+    )
+
+
+CHAIN = """(float[N,2,H,W] x) => (float[N,2,H,W] y) {
+    a = Conv<pads=[1,1,1,1]>(x, w, b)  r = %s  y = Conv<pads=[1,1,1,1]>(r, w2, b) }"""
+CHAIN_WEIGHTS = {"w": weights(2, 2, 3, 3), "w2": weights(2, 2, 3, 3, seed=1), "b": weights(2), "one": 1.0}
+
+
+@pytest.mark.parametrize("activation", ["Relu(a)", "Sigmoid(a)", "Clip(a, one)", "Max(one, a)"])
+def test_chain_pads_with_zeros_whatever_the_activation_makes_of_zero(activation):
+    fast(CHAIN % activation, "Winograd 6, strips", **CHAIN_WEIGHTS)
+
+
+def test_chain_changes_layout_only_at_its_ends():
+    assert fast(CHAIN % "Relu(a)", "Winograd 6, strips", **CHAIN_WEIGHTS).ops.count("Transpose") == 2
+
+
+def test_file_does_not_grow_with_the_transformed_weights():
+    before = model("(float[N,64,H,W] x) => (float[N,64,?,?] y) { y = Conv(x, w) }", w=weights(64, 64, 3, 3))
+    after = rewrite(before, choose={"fast_convolution": "Winograd 8"}).proto
+    assert after.ByteSize() < 1.1 * before.ByteSize()
+    feed = feed_for(before, {"N": 1, "H": 20, "W": 20})
+    assert_same(run(before, feed), run(after, feed, optimized=True))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "shape", "settings", "reason"),
+    [
+        ("<strides=[2,2]>", (2, 2, 3, 3), {}, ""),
+        ("<group=2>", (2, 1, 3, 3), {}, ""),
+        ("", (2, 2, 4, 4), {}, ""),
+        ("", (2, 2, 3, 3), {"opset": 10}, "opset 11"),
+        ("", (2, 2, 3, 3), {"options": {"low_memory": True}}, "--low-memory"),
+    ],
+)
+def test_declines(attributes, shape, settings, reason):
+    text = f"(float[N,2,H,W] x) => (float[N,2,?,?] y) {{ y = Conv{attributes}(x, w) }}"
+    check(
+        text,
+        choose={"fast_convolution": "Winograd 4"},
+        w=weights(*shape),
+        becomes=["Conv"],
+        declines=reason,
+        **settings,
+    )
