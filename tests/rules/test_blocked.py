@@ -41,7 +41,7 @@ def test_repair_keeps_the_layout_unbroken(body, parts, rule, tmp_path):
 
 def test_residual_gate_is_one_pass():
     result = between_convs("p = GlobalAveragePool(a)  m = Mul(a, p)  b = Add(a, m)")
-    assert result.ops == ["FusedConv", "GlobalAveragePool", "Add", "Mul", "Conv"]
+    assert result.ops == ["FusedConv", "GlobalAveragePool", "BatchNormalization", "Mul", "Conv"]
 
 
 @pytest.mark.parametrize(

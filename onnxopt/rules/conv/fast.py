@@ -47,8 +47,8 @@ def fast_convolution(g: Builder, node: Node, variant: str) -> Outcome:
         return Declined("the transformed weights are larger, and --low-memory was given")
     if g.opset < 11:
         return Declined("it needs opset 11, which --opset 11 would give")
-    size = size_of(g, conv.x, [0, *range(2, conv.axes + 2)])
-    tiling, source = Tiling(g, size, conv.window, algorithms, method.strip), _pixels(g, conv, size)
+    source = _pixels(g, conv)
+    tiling = Tiling(g, size_of(g, source.index, range(conv.axes + 1)), conv.window, algorithms, method.strip)
     program = _Program(g, conv, method, algorithms, source.rows, tiling.filled)
     reads = tiling.reads(source)
     results = program(reads) if method.strip is None else scan(g, program, reads)
@@ -66,7 +66,7 @@ def _keeps_zero(conv: Convolution) -> bool:
     return activation is None or activation.name in ("Relu", "LeakyRelu", "Tanh")
 
 
-def _pixels(g: Builder, conv: Convolution, size: Value) -> Pixels:
+def _pixels(g: Builder, conv: Convolution) -> Pixels:
     """The input as rows. Those of a fast convolution just before are read where they lie."""
     transpose = conv.x.producer()
     if transpose is not None and operand(transpose, "perm") == [0, conv.axes + 1, *range(1, conv.axes + 1)]:
@@ -74,8 +74,11 @@ def _pixels(g: Builder, conv: Convolution, size: Value) -> Pixels:
         if _ENDS_IN_ZEROS in image.meta and (gather := image.producer()) is not None:
             rows, index = given_inputs(gather)
             return Pixels(g.op("Identity", rows), index)
+    # Reading the shape of the input itself would cost a second copy out of the blocked layout.
+    image = channels_last(g, conv.x, conv.axes)
+    size = size_of(g, image, range(conv.axes + 1))
     index = g.op("Reshape", g.op("Range", 0, g.op("ReduceProd", size, keepdims=0), 1), size)
-    rows = g.op("Reshape", channels_last(g, conv.x, conv.axes), [-1, conv.layer.in_channels])
+    rows = g.op("Reshape", image, [-1, conv.layer.in_channels])
     return Pixels(g.op("Pad", rows, [0, 0, 1, 0]), index)
 
 

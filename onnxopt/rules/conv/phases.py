@@ -188,8 +188,8 @@ def _phased(
     bias, channels = conv.bias() if finish else None, conv.layer.out_channels
     wide = g.op("Conv", x, weights, None if bias is None else np.tile(bias, math.prod(phases)), **settings)
     wide = conv.activate(g, wide) if finish else wide
-    size = size_of(g, wide, [0, *range(2, conv.axes + 2)])
     image = channels_last(g, wide, conv.axes)
+    size = size_of(g, image, range(conv.axes + 1))
     if conv.axes == 2 and phases[0] > 1:
         split = g.op("Reshape", image, [0, 0, 0, phases[0], phases[1] * channels])
         image = g.op("Transpose", split, perm=[0, 1, 3, 2, 4])

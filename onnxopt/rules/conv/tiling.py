@@ -5,6 +5,7 @@ Where sizes are static, the runtime folds all of it at load.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -80,7 +81,10 @@ class Tiling:
             starts = g.op("Pad", starts, [0, 0, 0, 0, 0, 1], beyond)
         places = g.op("Add", starts, g.op("Unsqueeze", offsets, axes=[1]))
         # For single elements, GatherElements is several times as quick as Gather.
-        return g.op("Reshape", g.op("GatherElements", index, self._flat(places)), g.op("Shape", places))
+        found, shape = g.op("GatherElements", index, self._flat(places)), [math.prod(self._spans), -1]
+        return g.op(
+            "Reshape", found, shape if self._strips is None else g.op("Concat", self._strips, shape, axis=0)
+        )
 
     def writes(self, rows: Value) -> Pixels:
         """The image whose rows are ordered as [strip, position in the tile, slot]."""

@@ -26,6 +26,7 @@ def upsampling_as_gemm(g: Builder, node: Node) -> Outcome:
         return None
     first, axes = chain[0], chain[0].axes
     rows = channels_last(g, first.x, axes)
+    size = size_of(g, rows, range(axes + 1))
     for step in chain:
         inputs, weights, bias = step.layer.in_channels, step.weights(), step.bias()
         matrix = np.moveaxis(weights, 0, -1).reshape(inputs, -1)
@@ -33,7 +34,7 @@ def upsampling_as_gemm(g: Builder, node: Node) -> Outcome:
         rows = step.activate(g, g.op("Gemm", g.op("Reshape", rows, [-1, inputs]), matrix, wide_bias))
         g.consume(step.layer.node, *filter(None, [step.activation]))
     # The axes are now [batch, *pixel, *each step's place in its kernel, channel].
-    size, channels = size_of(g, first.x, [0, *range(2, axes + 2)]), chain[-1].layer.out_channels
+    channels = chain[-1].layer.out_channels
     kernels = np.array([step.window.kernel for step in chain])
     split = g.op("Reshape", rows, g.op("Concat", size, [*kernels.flat, channels], axis=0))
     spatial = np.arange(1, 1 + axes * (len(chain) + 1)).reshape(-1, axes)
