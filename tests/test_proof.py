@@ -1,10 +1,11 @@
 """Wrong rules are planted beside the real ones, and must be caught, named and dropped."""
 
+import importlib
+
 import numpy as np
 import pytest
 
 import onnxopt
-from onnxopt import api
 from onnxopt.graph.nodes import operand
 from onnxopt.rewrite import op, rule
 from onnxopt.rules import catalog
@@ -15,7 +16,9 @@ from tests.kit import assert_same, batchnorm, feed_for, model, run, weights
 @pytest.fixture
 def optimize_with(monkeypatch):
     def optimize(planted, proto, **options):
-        monkeypatch.setattr(api, "catalog", lambda: (*catalog(), *planted))
+        monkeypatch.setattr(
+            importlib.import_module("onnxopt.api.optimize"), "catalog", lambda: (*catalog(), *planted)
+        )
         return onnxopt.optimize(proto, **{"tune": 0, **options})
 
     return optimize
