@@ -9,6 +9,8 @@ import sys
 import types
 from typing import Any
 
+from onnxopt.graph.collector import ALLOCATIONS_BETWEEN_RUNS
+
 
 def import_quickly() -> None:
     """Import onnx-ir, but not sympy: it needs that only for arithmetic on dims, which we never ask of it."""
@@ -22,6 +24,7 @@ def import_quickly() -> None:
         del sys.modules["sympy"]
         stand_in.is_needed = True
         gc.freeze()
+        gc.set_threshold(ALLOCATIONS_BETWEEN_RUNS)
         gc.enable()
     # The last collection would take a large graph apart, object by object, for nothing.
     atexit.register(gc.freeze)

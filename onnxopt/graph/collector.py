@@ -6,14 +6,14 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-_ALLOCATIONS_BETWEEN_RUNS = 1_000_000
+ALLOCATIONS_BETWEEN_RUNS = 1_000_000
 
 
 @contextlib.contextmanager
 def rarely_collecting() -> Iterator[None]:
     """Weights are in no cycle, so they are freed at once all the same."""
     first, *later = gc.get_threshold()
-    gc.set_threshold(first and max(first, _ALLOCATIONS_BETWEEN_RUNS), *later)
+    gc.set_threshold(first and max(first, ALLOCATIONS_BETWEEN_RUNS), *later)
     try:
         yield
     finally:

@@ -7,7 +7,6 @@ import logging
 import mmap
 from collections.abc import Sequence
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
@@ -19,10 +18,10 @@ from onnxopt.graph.edits import remove, set_input, sort
 from onnxopt.graph.inference import infer_graph, new_symbol
 from onnxopt.graph.mapped import MappedTensor
 from onnxopt.graph.model import Model, defined_in
-from onnxopt.graph.nodes import given_inputs, kind, nested, signature_of, subgraphs
+from onnxopt.graph.nodes import given_inputs, held_constant, kind, nested, signature_of, subgraphs
 from onnxopt.graph.protos import graphs
 from onnxopt.graph.source import Source
-from onnxopt.graph.values import graph_of, is_tensor, name_of, new_constant, set_dims
+from onnxopt.graph.values import graph_of, is_tensor, name_of, set_dims
 
 _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
 
@@ -157,16 +156,10 @@ def _required(domain: str, op_type: str, version: int) -> list[str]:
 
 
 def _lift_constant(node: Node) -> None:
-    attribute, old = next(iter(node.attributes.values()), None), node.outputs[0]
-    known = signature_of(node)
-    if attribute is None or known is None or attribute.name not in known.attribute_types:
+    known, old = signature_of(node), node.outputs[0]
+    given = (a for a in node.attributes.values() if known is not None and a.name in known.attribute_types)
+    if (value := held_constant(given)) is None:
         return
-    if attribute.name == "value":
-        tensor = attribute.as_tensor()
-        value = Value(type=ir.TensorType(tensor.dtype), const_value=tensor)
-    else:
-        dtype = {"f": np.float32, "i": np.int64, "s": object}[attribute.name.removeprefix("value_")[0]]
-        value = new_constant(np.array(attribute.value, dtype))
     value.name = name_of(old)
     for reader, index in old.uses():
         set_input(reader, index, value)

@@ -1,10 +1,11 @@
-"""Weights that stay in their file. Only the pages that a rule looks at ever come into memory."""
+"""Weights that stay in their file. Only the pages that a rule looks at are in memory, while it looks."""
 
 from __future__ import annotations
 
 import errno
 import mmap
 import sys
+import weakref
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -59,6 +60,7 @@ class MappedTensor(TensorBase):
     def numpy(self) -> Array:
         """A read-only view. It may be unaligned, which numpy allows for."""
         data = np.frombuffer(self.raw, np.uint8, self.nbytes, self._offset)
+        weakref.finalize(data, self._release, self._offset, self._offset + self.nbytes).atexit = False
         if self.dtype.bitwidth < 8:
             return ir.PackedTensor(data, self.dtype, shape=self.shape).numpy()
         return data.view(self.dtype.numpy()).reshape(self.shape.numpy())
@@ -73,11 +75,18 @@ class MappedTensor(TensorBase):
         return self.numpy().__dlpack_device__()
 
     def tobytes(self) -> bytes:
-        return self.raw[self._offset : self._offset + self.nbytes]
+        data = self.raw[self._offset : self._offset + self.nbytes]
+        self._release(self._offset, self._offset + self.nbytes)
+        return data
 
     def tofile(self, file: BinaryIO) -> None:
         end = self._offset + self.nbytes
         for start in range(self._offset, end, _CHUNK):
             file.write(memoryview(self.raw)[start : min(start + _CHUNK, end)])
-            if sys.platform != "win32":
-                self.raw.madvise(mmap.MADV_DONTNEED)
+            self._release(start, min(start + _CHUNK, end))
+
+    def _release(self, start: int, end: int) -> None:
+        """Give the pages back. They come in again if they are read again."""
+        if sys.platform != "win32":
+            start -= start % _CHUNK  # The system maps the pages round a read too.
+            self.raw.madvise(mmap.MADV_DONTNEED, start, end - start)

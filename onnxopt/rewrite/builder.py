@@ -16,6 +16,7 @@ from onnxopt.graph.edits import unhook
 from onnxopt.graph.inference import infer
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import MICROSOFT, Signature, signature, upstream
+from onnxopt.graph.nodes import kind as kind_of
 from onnxopt.graph.values import Array, new_constant, numpy_dtype
 from onnxopt.options import Options
 from onnxopt.rewrite.journal import Journal
@@ -74,7 +75,7 @@ class Builder:
         self, kind: str, *inputs: Input, like: Node | None = None, outputs: int | None = None, **operands: Any
     ) -> Node:
         """As `op`, for a node with several outputs."""
-        if not self.has(kind):
+        if not self.has(kind) and kind_of(like) != kind:
             raise Unavailable(f"it needs {kind}, which the target does not have at opset {self.opset}")
         domain, _, op_type = kind.rpartition(".")
         version = self.model.ir.opset_imports.get(domain, 1)

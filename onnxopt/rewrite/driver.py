@@ -89,29 +89,37 @@ class Driver:
             if not due or self._is_at_limit:
                 return
             index = every if due == rules else Index(due)
-            self._sweep(self.model.graph, _Sweep(every, index, version, choose, most))
+            midway = self._sweep(self.model.graph, _Sweep(every, index, version, choose, most))
             if self._version == version:
-                self._settled.update(
-                    {rule: version for rule in self.rules if rule in due and _is_fixed(rule)}
-                )
+                self._settle(due)
                 return
+            if self._version == midway:
+                self._settle([rule for rule in rules if rule not in every.graph_rules])
             if len(self.journal.rewrites) >= most:
                 break
         last = self.journal.rewrites[-1]
         self.journal.faults[last.rule] = Refusal(last.rule, last.id, "the rewrites did not come to an end")
 
+    def _settle(self, rules: Iterable[Rule]) -> None:
+        """Only those of the catalog whose answers depend on the graph alone, and on no measurement."""
+        fixed = {rule for rule in self.rules if rule.stage not in (Stage.CHOICE, Stage.CONVERT)}
+        self._settled.update({rule: self._version for rule in rules if rule in fixed})
+
     @property
     def _is_at_limit(self) -> bool:
         return self.limit is not None and len(self.journal.rewrites) >= self.limit
 
-    def _sweep(self, graph: Graph, sweep: _Sweep) -> None:
-        """Visit every node in order, and then those next to a change, until there are none."""
-        context, version = replace(self.context, memo={}), self._version
+    def _sweep(self, graph: Graph, sweep: _Sweep) -> int:
+        """Ask the rules for whole graphs. Then visit each node in order, and again if it is next to a change.
+
+        Returns the version that the graph had between the two.
+        """
+        context = replace(self.context, memo={})
         outer, self._neighbours = self._neighbours, {}
         for rule in sweep.index(self._version).graph_rules:
             if self._attempt(Site(rule, context, graph, None, Match({"graph": graph})), sweep) is not None:
                 sort(graph)
-        pending = list(reversed(graph))
+        pending, midway = list(reversed(graph)), self._version
         while pending and len(self.journal.rewrites) < sweep.most and not self._is_at_limit:
             if (node := pending.pop()).graph is graph:
                 self._neighbours.pop(node, None)
@@ -123,8 +131,9 @@ class Driver:
             if not pending:
                 pending, self._neighbours = list(reversed(self._neighbours)), {}
         self._neighbours = outer
-        if self._version != version:
+        if self._version != midway:
             sort(graph)
+        return midway
 
     def _visit(self, node: Node, context: Context, sweep: _Sweep) -> list[Node]:
         """Apply the first rule that fires at the node, and return the nodes that it added."""
@@ -181,8 +190,3 @@ class Driver:
             self._stale.update(all_readers(value))
             if value.is_graph_output() and isinstance(value.graph, Graph) and (holder := owner(value.graph)):
                 self._stale.add(holder)
-
-
-def _is_fixed(rule: Rule) -> bool:
-    """Whether its answer depends on the graph alone, and on no measurement."""
-    return rule.stage not in (Stage.CHOICE, Stage.CONVERT)
