@@ -56,6 +56,8 @@ class Job:
     def samples(self, original: Model) -> dict[str, Feed]:
         """The user's samples. Raises BadInput if they, or the given shapes, do not fit the model."""
         check_given_shapes(original, self.options.shapes)
+        for conversion in self.conversions:
+            conversion.study(original)
         steps = [conversion.sample for conversion in reversed(self.conversions)]
         return read_samples(original, self.options.samples, _chain(steps))
 

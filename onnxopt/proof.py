@@ -26,6 +26,7 @@ from onnxopt.runtime.probes import runnable
 from onnxopt.runtime.process import RunFailed
 from onnxopt.runtime.reference import Verdict
 from onnxopt.runtime.regions import RegionCheck
+from onnxopt.runtime.support import require_valid
 from onnxopt.runtime.timing import Race, outcome, race
 from onnxopt.runtime.trace import Trace
 
@@ -87,6 +88,7 @@ class Proof:
     def _make_right(self, attempt: Attempt) -> tuple[Attempt, Check]:
         reference = self.job.reference
         if reference.failure is not None:
+            require_valid(self.job.runtime, self.job.source, self.job.load())
             return self._by_region(f"the original does not run: {reference.failure}")
         while (verdict := self._verdict(attempt)).failed:
             self.job.progress("Finding the rewrite that broke it")

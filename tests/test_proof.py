@@ -1,7 +1,5 @@
 """Wrong rules are planted beside the real ones, and must be caught, named and dropped."""
 
-import importlib
-
 import numpy as np
 import pytest
 
@@ -16,9 +14,7 @@ from tests.kit import assert_same, batchnorm, feed_for, model, run, weights
 @pytest.fixture
 def optimize_with(monkeypatch):
     def optimize(planted, proto, **options):
-        monkeypatch.setattr(
-            importlib.import_module("onnxopt.api.optimize"), "catalog", lambda: (*catalog(), *planted)
-        )
+        monkeypatch.setattr("onnxopt.api.optimizing.catalog", lambda: (*catalog(), *planted))
         return onnxopt.optimize(proto, **{"tune": 0, **options})
 
     return optimize

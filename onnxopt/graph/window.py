@@ -34,7 +34,8 @@ class Window:
 
 def window(node: Node) -> Window | None:
     """The node's window with its padding spelled out, or None if that depends on a dynamic size."""
-    kernel = operand(node, "kernel_shape") or (dims(input_at(node, 1)) or ())[2:]
+    weight = input_at(node, 3 if node.op_type == "QLinearConv" else 1)
+    kernel = operand(node, "kernel_shape") or (dims(weight) or ())[2:]
     if not kernel or not all(isinstance(k, int) for k in kernel):
         return None
     count = len(kernel)

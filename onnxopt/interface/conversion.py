@@ -21,6 +21,9 @@ class Conversion(abc.ABC):
     def apply(self, model: Model) -> Model:
         """Convert a freshly loaded model, keeping its types and dims current, or raise BadInput."""
 
+    def study(self, original: Model) -> None:  # noqa: B027
+        """Learn what `sample` needs, without changing the model."""
+
     def sample(self, arrays: Feed) -> Feed:
         """A user's sample, which may be in the converted model's form, in the original's form."""
         return arrays
