@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint corpus bench
+.PHONY: demo test lint docs corpus bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -19,7 +19,10 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -rs -n auto
+
+docs: $(READY)
+	$(BIN)/python -m scripts.build_docs
 
 corpus: $(READY)
 	$(BIN)/python -m scripts.corpus $(ARGS)

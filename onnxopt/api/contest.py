@@ -36,7 +36,7 @@ class Contest:
         self.job.progress("Measuring memory")
         threads, libraries = self.job.options.threads, self.job.runtime.libraries
         try:
-            peaks = [peak_megabytes(model, feed, threads, libraries) for model, feed in self._entrants]
+            peaks = self.job.original_peak_megabytes, peak_megabytes(*self._entrants[1], threads, libraries)
         except RunFailed:
             return None
         return Memory(*peaks) if any(peaks) else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from onnxopt.errors import CheckFailed
 from onnxopt.report import words
@@ -29,7 +30,7 @@ def judge(least: float, timing: Timing | None, race_again: Callable[[], Race]) -
         return Gate(least, False, reason), None
     if timing.speedup.low < least:
         races = [race_again() for _ in range(_RACES)]
-        pooled = Race([times for race in races for times in race.rounds], races[-1].load_seconds)
+        pooled = replace(races[-1], rounds=[times for race in races for times in race.rounds])
         timing = Timing.of(pooled, timing.shapes)
     speedup = timing.speedup
     passed = speedup.high * (1 + NOISE) >= least

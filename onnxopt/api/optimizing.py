@@ -29,12 +29,13 @@ from onnxopt.report.data import Check, Environment, Report, Summary, Timing
 from onnxopt.report.files import check_report_path, write_report
 from onnxopt.report.hints import hints
 from onnxopt.rules import catalog, select
+from onnxopt.runtime.support import require_supported
 
 
 class Result:
     """The optimized model and the report. It unpacks: `model, report = optimize(...)`."""
 
-    def __init__(self, model: Model | Path, report: Report) -> None:
+    def __init__(self, model: onnx.ModelProto | Model | Path, report: Report) -> None:
         self._model = model
         self.report = report
 
@@ -43,7 +44,7 @@ class Result:
         """With all its weights in memory, once it is asked for."""
         if isinstance(self._model, Path):
             return onnx.load_model(self._model, file_format(self._model))
-        return to_proto(self._model)
+        return to_proto(self._model) if isinstance(self._model, Model) else self._model
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.model, self.report))
@@ -70,10 +71,10 @@ def optimize(
     rules = select(catalog(), settings.only, settings.skip)
     destination = None if output is None or dry_run else Path(output)
     _check_gate(min_speedup, settings)
-    _check_files(model, output, report_files, settings)
     if destination is not None:
         check_writable(destination)
     with open_job(model, settings, custom_ops, progress, rules) as job:
+        _check_files(job, output, report_files)
         attempt, report = _prove(job)
         if report.timing is not None:
             contest = Contest(job, attempt.file)
@@ -85,7 +86,11 @@ def optimize(
                 destination if gate.passed else None,
             )
         progress("Saving")
-        size = total_bytes(attempt.model) if destination is None else save(attempt.model, destination)
+        size = (
+            total_bytes(attempt.model)
+            if destination is None
+            else save(attempt.model, destination, job.source)
+        )
     report = replace(
         report,
         output=None if output is None else str(output),
@@ -97,7 +102,8 @@ def optimize(
         write_report(report, path)
     if report.gate is not None and not report.gate.passed:
         raise GateFailed(report)
-    return Result(destination or attempt.model, report)
+    # The weights are views of IN, which the caller is free to overwrite from here on.
+    return Result(destination or (attempt.model if dry_run else to_proto(attempt.model)), report)
 
 
 def _prove(job: Job) -> tuple[Attempt, Report]:
@@ -105,6 +111,7 @@ def _prove(job: Job) -> tuple[Attempt, Report]:
     options = job.options
     job.progress("Loading")
     loaded = job.load()
+    require_supported(job.runtime, job.source, loaded)
     before = Summary.of(loaded, loaded.stored_bytes)
     job.samples(loaded)  # A bad sample is reported now, and not after the work.
     job.progress("Rewriting")
@@ -155,13 +162,15 @@ def _check_gate(min_speedup: float | None, options: Options) -> None:
         raise BadInput("--min-speedup needs the timing that --no-verify skips. Leave one of them out.")
 
 
-def _check_files(model: ModelLike, output: StrPath | None, reports: Sequence[Path], options: Options) -> None:
+def _check_files(job: Job, output: StrPath | None, reports: Sequence[Path]) -> None:
     """OUT may take the place of IN. No other file that is written may take the place of one in use."""
-    samples = [("a sample", sample) for sample in options.samples]
+    samples = [("a sample", sample) for sample in job.options.samples]
     if output is not None:
         _refuse_overwriting(Path(output), samples)
     for path in reports:
-        _refuse_overwriting(path, [("IN", model), ("OUT", output), *samples])
+        _refuse_overwriting(
+            path, [*(("IN", file) for file in job.source.contents.files), ("OUT", output), *samples]
+        )
         check_report_path(path)
 
 

@@ -17,6 +17,7 @@ import click
 
 from onnxopt.cli import config
 from onnxopt.errors import BadInput, OnnxoptError
+from onnxopt.startup import import_quickly
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -54,6 +55,7 @@ class Output:
         handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             with self._progress() as progress:
+                import_quickly()
                 yield progress
         except OnnxoptError as error:
             fail(str(error), error.exit_code)

@@ -14,7 +14,7 @@ from onnxopt.report.data import Report
 from onnxopt.rewrite.journal import NodeRecord
 from onnxopt.rules import catalog
 
-_MOST_OPS = 12
+_MOST_OPS = 8
 # A picture of more nodes than this is no use. The search still finds the others.
 _MOST_DRAWN = 24
 

@@ -11,7 +11,6 @@ from onnxopt.report.data import Report
 # GitHub refuses a comment of more than 65,536 characters.
 MOST_BYTES = 60_000
 _MOST_ROWS = 25
-_MOST_NOTES = 10
 _LONGEST_TEXT = 300
 # Whatever could start markup, HTML, an emoji, mathematics or a link. An underscore inside a word cannot.
 _ACTIVE = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=[a-z/])|(?<=www)\.", re.IGNORECASE)
@@ -27,8 +26,7 @@ def render(report: Report) -> str:
         _grid(
             ("", ""), [(label, text.replace(" -> ", " → ")) for label, text in words.facts(report).items()]
         ),
-        "\n".join("- " + _LIST_MARKER.sub(r"\1\\\2", _text(note)) for note in notes[:_MOST_NOTES]),
-        _rest(len(notes) - _MOST_NOTES),
+        "\n".join("- " + _LIST_MARKER.sub(r"\1\\\2", _text(note)) for note in notes),
     ]
     size, details = sum(len(block.encode()) for block in blocks), tables.details(report)
     for index, table in enumerate(details):

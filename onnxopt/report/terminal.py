@@ -14,7 +14,6 @@ from onnxopt.report.data import Report
 
 STYLES = {"good": "bold green", "bad": "bold red", "neutral": "bold"}
 _MOST_RULES = 8
-_MOST_NOTES = 8
 _LONGEST_CELL = 300
 
 
@@ -53,10 +52,6 @@ def render(report: Report, *, verbose: bool = False) -> RenderableType:
     if report.declined and not verbose:
         rows["declined"] = f"{len(report.declined):,}; --verbose or --report has the reasons"
     lines = [*(plain(text, "yellow") for text in words.warnings(report)), *map(plain, words.notes(report))]
-    if len(lines) > _MOST_NOTES and not verbose:
-        lines[_MOST_NOTES:] = [
-            plain(f"--verbose has {words.counted(len(lines) - _MOST_NOTES, 'more note')}.")
-        ]
     headline = plain(f"{words.subject(report)}: {words.verdict(report)}", STYLES[words.mood(report)])
     details = [table(each) for each in tables.details(report)] if verbose else []
     return Group(headline, facts(rows), *lines, *details)

@@ -11,6 +11,8 @@ from onnxopt.report.data import Check, Environment, Report
 from onnxopt.runtime.sizes import Shapes
 from onnxopt.runtime.timing import Estimate, outcome
 
+_MOST_LINES = 6
+
 
 def printable(text: str) -> str:
     """Names come from the model's file, and may hold line breaks, escape codes or changes of direction."""
@@ -138,11 +140,20 @@ def facts(report: Report) -> dict[str, str]:
 
 
 def warnings(report: Report) -> list[str]:
-    return [
-        *(f"Rolled back {r.rule if r.whole_rule else r.id}: {r.reason}" for r in report.rollbacks),
-        *(f"The rule {f.rule} failed at {f.node} and was skipped there: {f.reason}" for f in report.faults),
+    lines = [f"Rolled back {r.rule if r.whole_rule else r.id}: {r.reason}" for r in report.rollbacks]
+    lines += [
+        f"The rule {f.rule} failed at {f.node} and was skipped there: {f.reason}" for f in report.faults
     ]
+    return _first(lines, "warning")
 
 
 def notes(report: Report) -> list[str]:
-    return [*report.check.notes, *(each.text for each in report.findings if each.is_headline), *report.hints]
+    findings = [finding.text for finding in report.findings if finding.is_headline]
+    return [*_first(report.check.notes, "note"), *_first(findings, "finding"), *report.hints]
+
+
+def _first(lines: list[str], noun: str) -> list[str]:
+    if len(lines) <= _MOST_LINES:
+        return lines
+    rest = counted(len(lines) - _MOST_LINES + 1, f"more {noun}")
+    return [*lines[: _MOST_LINES - 1], f"The JSON report has {rest}."]

@@ -84,7 +84,7 @@ function paged(holder, items, draw, atOnce) {
 function group({ rule, equation, nodes, rewrites }, found, isOpen) {
   const count = found.length < rewrites.length
     ? `${number(found.length)} of ${number(rewrites.length)}`
-    : `${number(rewrites.length)} ×, ${nodes} nodes`;
+    : `${number(rewrites.length)} applied, nodes ${nodes}`;
   const summary = html("summary", {},
     html("span", { class: "count" }, count), html("b", {}, rule), html("span", {}, equation));
   const cards = html("div", { class: "cards" });
@@ -126,7 +126,7 @@ function show(query) {
   const total = groups.reduce((sum, [, found]) => sum + found.length, 0);
   document.getElementById("found").textContent = terms.length ? `${number(total)} found` : number(total);
   document.getElementById("groups").replaceChildren(
-    ...groups.map(([each, found], index) => group(each, found, terms.length > 0 && index < 3)));
+    ...groups.map(([each, found], index) => group(each, found, index < (terms.length ? 3 : 1))));
   document.getElementById("tables").replaceChildren(...tables.map(([each, rows]) => table(each, rows)));
 }
 
