@@ -203,3 +203,9 @@ def test_quantized_operators_of_onnxruntime():
     parts = {"s": 0.05, "z": np.uint8(100), "c": np.uint8([90, 110, 120, 130])}
     options = {**ALONE, "target": "ort-cpu"}
     assert "Transpose" not in between(body, domains={"com.microsoft": 1}, options=options, **parts).ops
+
+
+def test_transpose_that_exists_anyway_is_no_saving():
+    text = f"""(float[2,4,4,4] x) => (float[2,4,4,4] y, float[2,4,2,4] z) {{
+        y = {LAST}(x)  s = Slice(x, zero, two, three)  z = {LAST}(s) }}"""
+    check(text, zero=[0], two=[2], three=[3], options=ALONE, becomes=["Transpose", "Slice"])

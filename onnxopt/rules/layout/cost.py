@@ -14,7 +14,7 @@ from onnxopt.graph.values import Dim, dims, only_reader, rank, readers
 from onnxopt.rules.layout.cluster import Cluster
 from onnxopt.rules.layout.ops import data_inputs, extra_passes
 from onnxopt.rules.layout.shuffles import SHUFFLES
-from onnxopt.rules.layout.views import View, axes_of, moves_data, steps
+from onnxopt.rules.layout.views import View, axes_of, moves_data, steps, view_by
 
 # A conversion must pay whether the dynamic dims turn out small or large.
 _GUESSES = (2, 256)
@@ -80,7 +80,7 @@ def _length_after(node: Node, axis: int, lengths: Sequence[float]) -> float:
 
 def saving(cluster: Cluster) -> Saving:
     """The least that the conversion saves, at any size. It pays if that is more than NOTHING."""
-    old = cluster.vanishing
+    old = [node for node in cluster.vanishing if not _exists(cluster, view_by(node))]
     new = [view for view in dict.fromkeys(_wanted(cluster)) if _steps(view) and not _exists(cluster, view)]
     if _splits_quantized_op(cluster):
         return Saving(-math.inf, 0, 0)
@@ -108,7 +108,7 @@ def _steps(view: View) -> int:
 def _exists(cluster: Cluster, view: View) -> bool:
     """Whether a Transpose that stays gives this view already, so that the two will be merged."""
     twins = (r for r in readers(view.source) if kind(r) == "Transpose" and r not in cluster.vanishing)
-    return any(View.whole(view.source).then(axes_of(twin) or ()) == view for twin in twins)
+    return any(view_by(twin) == view for twin in twins)
 
 
 def _copies(node: Node) -> bool:
@@ -116,7 +116,7 @@ def _copies(node: Node) -> bool:
     reader = only_reader(node.outputs[0])
     if reader is not None and kind(reader) in ("Mul", "Div"):
         reader = only_reader(reader.outputs[0])
-    axes = View.whole(first_input(node)).then(axes_of(node) or ()).axes
+    axes = view_by(node).axes
     swaps_last_two = axes[:-2] == View.whole(first_input(node)).axes[:-2]
     return moves_data(axes) and not (swaps_last_two and kind(reader) in ("MatMul", "Gemm"))
 

@@ -132,7 +132,7 @@ def _explanation(g: Builder, node: Node, view: View) -> Declined | None:
     """Why a Transpose to or from channels last is still there."""
     count = len(view.axes)
     perm, first = axes_of(node), to_channels_first(count)
-    if kind(node) != "Transpose" or count < 3 or perm not in (first, inverse(first)):
+    if count < 3 or perm not in (first, inverse(first)) or not moves_data(view.axes):
         return None
     seed = view.source if perm == first else node.outputs[0]
     if ("blocker", seed) not in g.memo:

@@ -16,7 +16,7 @@ from onnxopt.graph.ops import RESHAPES
 from onnxopt.graph.values import dims, rank
 from onnxopt.rewrite import Builder
 
-VIEWS = RESHAPES | {"Transpose"}
+VIEWS = RESHAPES - {"Identity"} | {"Transpose"}
 # As Transpose has it: axis i of the result is axis perm[i] of the source.
 Perm: TypeAlias = tuple[int, ...]
 # Likewise, with None for an axis of size 1.
@@ -83,6 +83,11 @@ def axes_of(node: Node) -> Axes | None:
         return None
     sources = (axis for axis, dim in enumerate(before) if dim != 1)
     return tuple(None if dim == 1 else next(sources) for dim in after)
+
+
+def view_by(node: Node) -> View:
+    """The result of such a node, as a view of its input."""
+    return View.whole(first_input(node)).then(axes_of(node) or ())
 
 
 def view_of(value: Value) -> tuple[View, list[Node]]:
