@@ -1,0 +1,50 @@
+from __future__ import annotations
+
+from onnx_ir import Node
+
+from onnxopt.graph.values import only_reader
+from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
+from onnxopt.rules.attention.heads import (
+    BY_HEAD,
+    BY_HEAD_TRANSPOSED,
+    as_biased,
+    between,
+    joining,
+    projection,
+    rebuilt,
+)
+from onnxopt.rules.attention.levels import keeps_or_absorbs
+from onnxopt.rules.attention.structure import attention_at, scores_of
+from onnxopt.rules.layer import as_layer
+
+
+@rule(op("Softmax", name="softmax"), stage=Stage.RESTRUCTURE)
+def drop_key_bias(g: Builder, softmax: Node) -> Outcome:
+    """Softmax(q · (k + b)ᵀ) = Softmax(q · kᵀ): the bias adds the same to every score of a row."""
+    if (scores := scores_of(softmax)) is None or (
+        keys := projection(scores.keys, BY_HEAD_TRANSPOSED)
+    ) is None:
+        return None
+    if (biased := as_biased(keys)) is None:
+        return None
+    if not all(map(keeps_or_absorbs, scores.masks)):
+        return Declined("a fully masked row might round differently")
+    nodes = between(keys, scores.keys)
+    g.consume(biased.add)
+    return g.replace(rebuilt(g, [*nodes, *scores.nodes, softmax], {keys: biased.x}))
+
+
+@rule(op("Softmax", name="softmax"), stage=Stage.RESTRUCTURE)
+def defer_value_bias(g: Builder, softmax: Node) -> Outcome:
+    """p · (v + b) = p · v + b, as each row of p sums to 1. The next layer takes b into its own bias."""
+    attention = attention_at(softmax)
+    if attention is None or attention.guard or (values := projection(attention.values, BY_HEAD)) is None:
+        return None
+    if (biased := as_biased(values)) is None or not (tail := joining(attention.result)):
+        return None
+    layer = as_layer(only_reader(tail[-1].outputs[0]))
+    if layer is None or layer.x is not tail[-1].outputs[0]:
+        return None
+    g.consume(biased.add)
+    result = rebuilt(g, [*between(values, attention.values), attention.mix, *tail], {values: biased.x})
+    return g.replace_values({layer.x: g.op("Add", result, biased.bias)})

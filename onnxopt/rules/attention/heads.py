@@ -1,0 +1,116 @@
+"""The views that split a projection into heads, and those that join them again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
+from onnxopt.graph.ops import RESHAPES
+from onnxopt.graph.values import Array, constant, dims, is_constant, only_reader, rank, size
+from onnxopt.rewrite import Builder
+
+# Orders of the axes [batch, token, head, depth].
+BY_HEAD = (0, 2, 1, 3)
+BY_HEAD_TRANSPOSED = (0, 2, 3, 1)
+LAST_TWO_SWAPPED = (0, 1, 3, 2)
+
+
+def untransposed(value: Value) -> tuple[Value, tuple[int, ...]]:
+    """What the value is a transposition of, and in which order it has the axes of that."""
+    order = tuple(range(rank(value) or 0))
+    while (node := value.producer()) is not None and kind(node) == "Transpose" and order:
+        perm = operand(node, "perm") or range(len(order) - 1, -1, -1)
+        value, order = first_input(node), tuple(perm[axis] for axis in order)
+    return value, order
+
+
+def transposed(g: Builder, value: Value, perm: Sequence[int]) -> Value:
+    """By at most one Transpose, which takes the place of those that made the value."""
+    source, order = untransposed(value)
+    whole = [order[axis] for axis in perm]
+    return source if whole == sorted(whole) else g.op("Transpose", source, perm=whole)
+
+
+def projection(value: Value, order: tuple[int, ...]) -> Value | None:
+    """The [batch, token, width] that was split into heads, and put in this order, to give the value."""
+    split, found = untransposed(value)
+    node = split.producer()
+    if node is None or kind(node) not in RESHAPES or found != order:
+        return None
+    return first_input(node) if _joins_heads(split, first_input(node)) else None
+
+
+def joining(result: Value) -> list[Node]:
+    """The Transpose and the Reshape that put [batch, head, token, depth] back together, or nothing."""
+    turn = only_reader(result)
+    if turn is None or kind(turn) != "Transpose" or tuple(operand(turn, "perm", ())) != BY_HEAD:
+        return []
+    join = only_reader(turn.outputs[0])
+    is_join = join is not None and kind(join) in RESHAPES and _joins_heads(turn.outputs[0], join.outputs[0])
+    return [turn, join] if join is not None and is_join else []
+
+
+def _joins_heads(split: Value, whole: Value) -> bool:
+    shape = dims(split) or ()
+    is_static = len(shape) == 4 and all(isinstance(dim, int) and dim for dim in shape[2:])
+    return is_static and dims(whole) == (*shape[:2], shape[2] * shape[3])
+
+
+def rebuilt(g: Builder, nodes: Sequence[Node], changes: Mapping[Value, Value]) -> Value:
+    """The result of copies of the nodes, which read other values. The nodes themselves must go."""
+    made: dict[Value | None, Value] = dict(changes.items())
+    for node in nodes:
+        made[node.outputs[0]] = g.op(kind(node), *(made.get(v, v) for v in node.inputs), like=node)
+    g.consume(*nodes)
+    return made[nodes[-1].outputs[0]]
+
+
+def between(source: Value, value: Value) -> list[Node]:
+    """The nodes that lead from the one to the other by their first inputs, producers first."""
+    nodes = []
+    while value is not source and (node := value.producer()) is not None:
+        nodes.append(node)
+        value = first_input(node)
+    return nodes[::-1]
+
+
+class Biased(NamedTuple):
+    add: Node
+    x: Value
+    # One number for each column.
+    bias: Array
+
+
+def as_biased(value: Value) -> Biased | None:
+    node, shape = value.producer(), dims(value)
+    if node is None or kind(node) != "Add" or not shape:
+        return None
+    x, bias = sorted(given_inputs(node), key=is_constant)
+    is_row = (dims(bias) or ())[-1:] == shape[-1:] and size(bias) == shape[-1]
+    array = constant(bias) if is_row and dims(x) == shape else None
+    return None if array is None else Biased(node, x, array.ravel())
+
+
+def spread(g: Builder, value: Value, like: Mapping[int, tuple[Value, int]], least_rank: int = 0) -> Value:
+    """The value, broadcast so that each of these axes matches the given axis of another. All are negative."""
+    shape = dims(value) or ()
+    sizes: dict[int, Value | int] = {}
+    for axis, (other, place) in like.items():
+        wanted = (dims(other) or ())[place]
+        if wanted != (shape[axis] if len(shape) >= -axis else 1):
+            is_static = isinstance(wanted, int)
+            sizes[axis] = (
+                int(wanted)
+                if is_static
+                else g.op("Gather", g.op("Shape", other), [(rank(other) or 0) + place])
+            )
+    count = max(least_rank, -min(like))
+    if not sizes and len(shape) >= count:
+        return value
+    parts = (sizes.get(axis, 1) for axis in range(-count, 0))
+    target = g.op("Concat", *(p if isinstance(p, Value) else np.array([p], np.int64) for p in parts), axis=0)
+    return g.op("Expand", value, target)

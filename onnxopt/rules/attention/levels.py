@@ -1,0 +1,80 @@
+"""Which numbers an additive mask can hold."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import Value
+
+from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
+from onnxopt.graph.ops import RESHAPES
+from onnxopt.graph.values import Array, constant, scalar, size
+
+# Added to any score in float32, a number of this size leaves nothing of the score.
+ABSORBING = 1e30
+# And one of this size leaves nearly all its digits.
+_HARMLESS = 128
+_PICKING = RESHAPES | {"Expand", "Gather", "Slice", "Tile", "Transpose"}
+_ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
+_LARGEST_CONSTANT = 2**22
+_MOST_PAIRS = 256
+_DEEPEST = 10
+
+
+def levels(value: Value, depth: int = _DEEPEST) -> Array | None:
+    """Every number that a float32 may hold, or None if that is not known."""
+    node = value.producer()
+    if node is None or not depth:
+        array = constant(value) if (size(value) or 0) <= _LARGEST_CONSTANT else None
+        return None if array is None else np.unique(array)
+    if kind(node) in _PICKING:
+        return levels(first_input(node), depth - 1)
+    if kind(node) == "Cast":
+        return np.array([0, 1], np.float32) if first_input(node).dtype == ir.DataType.BOOL else None
+    if kind(node) == "ConstantOfShape":
+        fill = operand(node, "value")
+        return np.zeros(1, np.float32) if fill is None else np.asarray(fill.numpy()).ravel()
+    if kind(node) == "Trilu":
+        inner = levels(first_input(node), depth - 1)
+        return None if inner is None else np.append(inner, np.float32(0))
+    if kind(node) != "Where" and kind(node) not in _ARITHMETIC:
+        return None
+    a, b = (levels(source, depth - 1) for source in given_inputs(node)[-2:])
+    if a is None or b is None or a.size * b.size > _MOST_PAIRS:
+        return None
+    with np.errstate(all="ignore"):
+        return np.unique(np.append(a, b) if kind(node) == "Where" else _ARITHMETIC[kind(node)].outer(a, b))
+
+
+def leave_every_row(masks: tuple[Value, ...]) -> bool:
+    """Whether each row of the sum of the masks is sure to have a finite maximum."""
+    if len(masks) == 1 and (array := constant(masks[0])) is not None and array.ndim:
+        return bool(np.isfinite(array.max(axis=-1, initial=-np.inf)).all())
+    found = [levels(mask) for mask in masks]
+    furthest = sum(np.inf if each is None else float(np.abs(each).max(initial=0)) for each in found)
+    return furthest <= float(np.finfo(np.float32).max)
+
+
+def keeps_or_absorbs(mask: Value) -> bool:
+    """Whether adding the mask leaves a score whole or leaves nothing of it. −10000 leaves a few digits."""
+    if (found := levels(mask)) is not None:
+        return bool(np.all((np.abs(found) <= _HARMLESS) | (np.abs(found) >= ABSORBING)))
+    while (node := mask.producer()) is not None and kind(node) in _PICKING:
+        mask = first_input(node)
+    if node is None or kind(node) != "Mul":
+        return False
+    a, b = given_inputs(node)
+    return any(abs(scalar(huge) or 0) >= ABSORBING and _is_whole(other) for huge, other in ((a, b), (b, a)))
+
+
+def _is_whole(value: Value, depth: int = _DEEPEST // 2) -> bool:
+    node = value.producer()
+    if node is None or not depth:
+        return (number := scalar(value)) is not None and float(number).is_integer()
+    if kind(node) == "Cast":
+        source = first_input(node).dtype
+        return source is not None and (source.is_integer() or source == ir.DataType.BOOL)
+    sources = (
+        given_inputs(node) if kind(node) in _ARITHMETIC else given_inputs(node)[: kind(node) in _PICKING]
+    )
+    return bool(sources) and all(_is_whole(source, depth - 1) for source in sources)

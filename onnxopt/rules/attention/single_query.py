@@ -1,0 +1,60 @@
+from __future__ import annotations
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from onnxopt.graph.nodes import kind
+from onnxopt.graph.values import FLOAT, constant, rank, static_dim
+from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
+from onnxopt.rules.attention.heads import (
+    BY_HEAD,
+    BY_HEAD_TRANSPOSED,
+    LAST_TWO_SWAPPED,
+    as_biased,
+    between,
+    projection,
+    transposed,
+)
+from onnxopt.rules.layer import as_layer
+
+# With fewer tokens or narrower heads, too little is saved to pay for the extra nodes.
+_FEWEST_TOKENS = 8
+_LEAST_DEPTH = 8
+# Between [batch, head, 1, ·] and [head, 1, batch, ·], where each head is one product with its own weights.
+_HEAD_FIRST, _BATCH_FIRST = (1, 2, 0, 3), (2, 0, 1, 3)
+
+
+@rule(op("MatMul", "row", op("Transpose", name="turn"), name="product"), stage=Stage.RUNTIME)
+def project_the_single_query(g: Builder, product: Node, row: Value, turn: Node) -> Outcome:
+    """q · (x·W)ᵀ = (q·Wᵀ) · xᵀ and p · (x·W) = (p·x) · W, head by head, where there is one query.
+
+    The keys and the values of the other tokens are then never computed. A classifier's last layer is such a
+    place, once its Gather has been hoisted.
+    """
+    if rank(row) != 4 or static_dim(row, 2) != 1 or row.dtype != FLOAT:
+        return None
+    keys = projection(turn.outputs[0], BY_HEAD_TRANSPOSED)
+    if (projected := keys or projection(turn.outputs[0], BY_HEAD)) is None:
+        return None
+    biased = as_biased(projected)
+    unbiased = biased.x if biased else projected
+    layer, heads = as_layer(unbiased.producer()), static_dim(turn.outputs[0], 1)
+    if layer is None or kind(layer.node) != "MatMul" or not heads or static_dim(row, 1) != heads:
+        return None
+    depth = layer.out_channels // heads
+    if depth < _LEAST_DEPTH or (static_dim(layer.x, 1) or _FEWEST_TOKENS) < _FEWEST_TOKENS:
+        return Declined("there are too few tokens, or the heads are too narrow, for that to pay")
+    g.consume(layer.node, *between(projected, turn.outputs[0]))
+    weights = np.asarray(constant(layer.weight)).reshape(-1, heads, 1, depth)
+    offsets = None if biased is None else biased.bias.reshape(heads, 1, depth)
+    tokens = g.op("Unsqueeze", layer.x, axes=[1])
+    if keys is not None:
+        wide = g.op("MatMul", transposed(g, row, _HEAD_FIRST), weights.transpose(1, 2, 3, 0))
+        tokens = g.op("Transpose", tokens, perm=LAST_TWO_SWAPPED)
+        result = transposed(g, g.op("MatMul", transposed(g, wide, (2, 1, 0, 3)), tokens), BY_HEAD)
+        shift = None if offsets is None else g.op("MatMul", row, offsets.swapaxes(1, 2))
+    else:
+        mixed = transposed(g, g.op("MatMul", transposed(g, row, BY_HEAD), tokens), (2, 1, 0, 3))
+        result = transposed(g, g.op("MatMul", mixed, weights.transpose(1, 2, 0, 3)), _BATCH_FIRST)
+        shift = None if offsets is None else g.op("Mul", g.op("ReduceSum", row, axes=[3]), offsets)
+    return g.replace(result if shift is None else g.op("Add", result, shift))

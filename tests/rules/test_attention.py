@@ -1,0 +1,242 @@
+import numpy as np
+import pytest
+
+from tests.kit import check, model, weights
+
+LOWEST = float(np.finfo(np.float32).min)
+ORT = {"target": "ort-cpu"}
+FUSED = {"fused_attention": "one op"}
+CONSTANTS = {
+    **{f"w{name}": weights(16, 16, seed=seed) for seed, name in enumerate("qkvo")},
+    **{f"b{name}": weights(16, seed=seed) for seed, name in enumerate("qkvo")},
+    "heads": [0, 0, 2, 8],
+    "whole": [0, 0, 16],
+    "root": 8**0.5,
+    "zero": 0.0,
+    "one": 1.0,
+    "fill": -np.inf,
+}
+# Full, padded on the right, padded on the left, and wholly masked.
+KEEP = np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [0, 0, 0, 0, 0]])[:, None, None]
+CAUSAL = KEEP * np.tri(5, dtype=int)
+PLAIN = "p = Softmax(s)"
+MASKED = "m = Where(keep, zero, fill) z = Add(s, m) p = Softmax(z)"
+GUARD = "n = IsNaN(e) p = Where(n, zero, e)"
+
+
+def guarded(softmax):
+    return f"{softmax.replace('p = Softmax', 'e = Softmax')} {GUARD}"
+
+
+def head(name, source="x", perm="0,2,1,3"):
+    return f"""{name}0 = MatMul({source}, w{name}) {name}1 = Add(b{name}, {name}0)
+        {name}2 = Reshape({name}1, heads) {name} = Transpose<perm=[{perm}]>({name}2)"""
+
+
+def attend(softmax=PLAIN, *, keep=None, inputs="", query="x", x="4,S,16", y="4,?,16", outputs="", **parts):
+    """One layer of self-attention. `softmax` leads from the scores s to the probabilities p."""
+    inputs += "" if keep is None else f", bool[4,1,{'1' if keep.shape[2] == 1 else 'R'},T] keep"
+    if keep is not None and keep.shape[2] > 1:
+        x = "4,5,16"
+    text = f"""(float[{x}] x {inputs}) => (float[{y}] y {outputs}) {{ {parts.pop("before", "")}
+        {head("q", query)} {head("k", perm="0,2,3,1")} {head("v")}
+        r = MatMul(q, k) s = Div(r, root) {softmax} o = MatMul(p, v)
+        t = Transpose<perm=[0,2,1,3]>(o) j = Reshape(t, whole) u = MatMul(j, wo) y = Add(u, bo) }}"""
+    parts.setdefault("sizes", [{"S": 3}, {"S": 9}] if keep is None else [{"keep": keep}])
+    return check(text, **CONSTANTS | parts)
+
+
+def test_scale_and_two_biases_leave_attention():
+    result = attend()
+    assert result.ops.count("Add") == 2 and "Div" not in result.ops
+    assert {"drop_key_bias", "defer_value_bias"} <= set(result.rules)
+
+
+@pytest.mark.parametrize("fill", [-np.inf, LOWEST])
+def test_key_bias_goes_under_a_hard_mask(fill):
+    assert "drop_key_bias" in attend(MASKED, keep=KEEP, fill=fill).rules
+
+
+def test_key_bias_goes_under_a_mask_made_of_integers():
+    softmax = "f = Cast<to=1>(ones) h = Sub(one, f) m = Mul(h, fill) z = Add(s, m) p = Softmax(z)"
+    result = attend(softmax, inputs=", int64[4,1,1,T] ones", fill=LOWEST, sizes=[{"ones": KEEP}])
+    assert "drop_key_bias" in result.rules
+
+
+def test_key_bias_stays_under_a_soft_mask():
+    attend(MASKED, keep=KEEP[[0, 1, 2, 2]], fill=-1e4, declines="round differently")
+
+
+def test_biases_stay_where_the_softmax_runs_over_the_queries():
+    assert not {"drop_key_bias", "defer_value_bias"} & set(attend("p = Softmax<axis=2>(s)").rules)
+
+
+def test_key_bias_stays_where_the_scores_are_an_output():
+    assert "drop_key_bias" not in attend(outputs=", float[4,2,S,S] s").rules
+
+
+@pytest.mark.parametrize(
+    ("softmax", "parts"),
+    [
+        (PLAIN, {}),
+        (MASKED, {"keep": KEEP, "fill": LOWEST}),
+        ("z = Add(s, m) p = Softmax(z)", {"x": "4,5,16", "m": np.where(np.tri(5), 0, -np.inf).astype("f")}),
+    ],
+)
+def test_idle_guard_goes(softmax, parts):
+    assert "IsNaN" not in attend(guarded(softmax), **parts).ops
+
+
+@pytest.mark.parametrize(
+    ("softmax", "fill"),
+    [(MASKED, -np.inf), (MASKED.replace("p = Softmax(z)", "a = Add(z, m) p = Softmax(a)"), LOWEST)],
+)
+def test_guard_stays_where_a_row_can_be_hidden(softmax, fill):
+    result = attend(guarded(softmax), keep=KEEP, fill=fill, declines="whole row")
+    assert "IsNaN" in result.ops and "defer_value_bias" not in result.rules
+
+
+def test_guard_stays_where_the_scores_are_not_a_product():
+    text = f"(float[2,2] s) => (float[2,2] p) {{ {guarded(PLAIN)} }}"
+    check(text, zero=0.0, sizes=[{"s": [[-np.inf] * 2, [1, 2]]}], becomes=["Softmax", "IsNaN", "Where"])
+
+
+@pytest.mark.parametrize("keep", [KEEP, CAUSAL])
+def test_guard_becomes_a_factor_for_each_row(keep):
+    assert "IsNaN" not in attend(guarded(MASKED), keep=keep, options=ORT).ops
+
+
+@pytest.mark.parametrize(("fill", "fires"), [(LOWEST, True), (-np.inf, True), (-1e4, False)])
+@pytest.mark.parametrize("where", ["Where(keep, s, fill)", "Where(keep, fill, s)"])
+def test_filled_scores_become_a_sum(where, fill, fires):
+    result = attend(f"z = {where} p = Softmax(z)", keep=KEEP, fill=fill, options=ORT)
+    assert ("additive_mask" in result.rules) == fires
+
+
+@pytest.mark.parametrize(("softmax", "keep"), [(PLAIN, None), (guarded(MASKED), KEEP)])
+def test_single_query_needs_no_keys_or_values(softmax, keep):
+    result = attend(softmax, keep=keep, inputs=", float[4,1,16] first", query="first", options=ORT)
+    assert result.rules.count("project_the_single_query") == 2
+
+
+def test_single_query_keeps_a_key_bias_that_has_to_stay():
+    parts = {"inputs": ", float[4,1,16] first", "query": "first", "options": ORT}
+    assert (
+        attend(MASKED, keep=KEEP[[0, 1, 2, 2]], fill=-1e4, **parts).rules.count("project_the_single_query")
+        == 2
+    )
+    attend(x="4,3,16", declines="too few tokens", **parts)
+
+
+@pytest.mark.parametrize(
+    ("softmax", "parts"),
+    [
+        (PLAIN, {}),
+        (PLAIN, {"inputs": ", float[4,Q,16] other", "query": "other"}),
+        (MASKED, {"keep": KEEP, "fill": LOWEST}),
+        (MASKED, {"keep": CAUSAL, "fill": LOWEST}),
+        (MASKED, {"keep": KEEP}),
+        (guarded(MASKED), {"keep": KEEP}),
+        (guarded(MASKED), {"keep": CAUSAL}),
+        ("z = Add(s, m) p = Softmax(z)", {"x": "4,5,16", "m": weights(2, 5, 5)}),
+    ],
+)
+def test_fused_attention(softmax, parts):
+    result = attend(softmax, choose=FUSED, **parts)
+    assert "MultiHeadAttention" in result.ops and "Softmax" not in result.ops
+
+
+def test_attention_is_not_fused_where_the_mask_could_enlarge_the_batch():
+    result = attend(MASKED, keep=KEEP, fill=LOWEST, x="N,S,16", sizes=[{"N": 1, "keep": KEEP}], choose=FUSED)
+    assert "not proven to agree" in result.reasons
+
+
+def test_attention_is_not_fused_where_its_probabilities_are_an_output():
+    assert "Softmax" in attend(outputs=", float[4,2,S,S] p", choose=FUSED).ops
+
+
+def test_fused_attention_with_the_heads_in_the_batch():
+    text = """(float[6,S,8] q, float[6,8,5] k, float[6,5,4] v, float[6,1,5] m) => (float[6,S,4] y) {
+        s = MatMul(q, k) z = Add(s, m) p = Softmax(z) y = MatMul(p, v) }"""
+    assert "MultiHeadAttention" in check(text, choose=FUSED).ops
+
+
+@pytest.mark.parametrize(("softmax", "parts"), [(PLAIN, {}), (MASKED, {"keep": KEEP, "fill": LOWEST})])
+def test_head_by_head(softmax, parts):
+    assert attend(softmax, choose={"fused_attention": "head by head"}, **parts).ops.count("Softmax") == 2
+
+
+def decoder(repeat="Expand({0}5, copies)", mask="2,1,3,T", **parts):
+    """Four heads of queries, which share two of keys and values, with a cache."""
+    caches = " ".join(
+        f"""all{n} = Concat<axis=2>(past{n}, {n}) {n}5 = Unsqueeze(all{n}, axis)
+            {n}6 = {repeat.format(n)} {n}7 = Reshape({n}6, four)"""
+        for n in "kv"
+    )
+    text = f"""(float[2,4,3,8] q, float[2,2,3,8] k, float[2,2,3,8] v, float[2,2,4,8] pastk, float[2,2,4,8] pastv,
+        float[{mask}] m) => (float[2,4,3,8] y, float[2,2,7,8] allk, float[2,2,7,8] allv) {{ {caches}
+        t = Transpose<perm=[0,1,3,2]>(k7) s = MatMul(q, t) z = Add(s, m) p = Softmax(z) y = MatMul(p, v7) }}"""
+    parts = {"axis": [2], "copies": [1, 1, 2, 1, 1], "four": [2, 4, 7, 8], "options": ORT, **parts}
+    return check(text, sizes=[{"T": 7, "R": 3}, {"T": 1, "R": 1}], **parts)
+
+
+@pytest.mark.parametrize("mask", ["2,1,3,T", "2,1,1,T", "R,T", "T"])
+def test_grouped_queries_share_their_keys(mask):
+    assert "grouped_queries" in decoder(mask=mask).rules
+    assert decoder(mask=mask, choose=FUSED).attribute("MultiHeadAttention", "num_heads") == 2
+
+
+def test_heads_that_are_not_grouped_in_runs_or_have_their_own_masks_stay():
+    assert "grouped_queries" not in decoder(axis=[1], copies=[1, 2, 1, 1, 1]).rules
+    decoder(mask="2,4,3,T", declines="from head to head")
+
+
+def test_siblings_merge():
+    result = attend(choose={"merge_sibling_matmuls": ""})
+    assert result.ops.count("MatMul") == 4 and result.ops.count("Split") == 1
+    text = "(float[N,16] x) => (float[N,16] y, float[N,3] z) { y = Gemm(x, wq, bq) z = Gemm<transB=1>(x, w) }"
+    check(
+        text, **CONSTANTS, w=weights(3, 16), choose={"merge_sibling_matmuls": ""}, becomes=["Gemm", "Split"]
+    )
+
+
+RMS = "p = Mul(a, a) m = ReduceMean<axes=[-1]>(p) e = Add(m, eps) r = Sqrt(e) n = Div(a, r) y = Mul(n, bk)"
+
+
+@pytest.mark.parametrize("outputs", ["", ", float[N,3,16] a"])
+@pytest.mark.parametrize(
+    ("norm", "fused"),
+    [
+        ("y = LayerNormalization<epsilon=0.1>(a, bk, bv)", "SkipLayerNormalization"),
+        (RMS, "SkipSimplifiedLayerNormalization"),
+    ],
+)
+def test_skip_norm(norm, fused, outputs):
+    text = f"(float[N,3,16] x) => (float[N,3,16] y {outputs}) {{ h = Relu(x) b = Add(h, bq) a = Add(x, b) {norm} }}"
+    check(text, **CONSTANTS, eps=0.1, choose={"skip_norm": ""}, becomes=["Relu", fused])
+
+
+def test_skip_that_may_be_broadcast_stays():
+    text = "(float[N,3,16] x, float[M,3,16] h) => (float[?,3,16] y) { a = Add(x, h) y = LayerNormalization(a, bk) }"
+    check(text, **CONSTANTS, choose={"skip_norm": ""}, sizes=[{"N": 1, "M": 2}], declines="may be broadcast")
+
+
+def rotated(angles="Concat<axis=-1>(f, f)", **parts):
+    turns = " ".join(
+        f"""{n}l = Slice({source}, start, half, last) {n}u = Slice({source}, half, end, last) {n}n = Neg({n}u)
+            {n}s = Concat<axis=-1>({n}n, {n}l) {n}a = Mul({source}, cos) {n}b = Mul(sin, {n}s) {n} = Add({n}a, {n}b)"""
+        for n, source in (("z", "x"), ("y", "r"))
+    ).replace("yl =", "r = Relu(x) yl =")
+    text = f"""(float[N,2,S,8] x, float[B,1,R,4] f) => (float[?,2,?,8] y, float[?,2,?,8] z) {{
+        g = Neg(f) a = {angles} cos = Cos(a) sin = Sin(a) {turns} }}"""
+    sizes = [
+        {"N": n, "B": b, "S": s, "R": r}
+        for n, b, s, r in ((3, 3, 5, 5), (3, 1, 5, 1), (1, 2, 1, 4), (1, 1, 1, 1))
+    ]
+    proto = model(text, start=[0], half=[4], end=[8], last=[3])
+    return check(proto, sizes=sizes, choose={"rotary_embedding": ""}, **parts)
+
+
+def test_rotary_embedding():
+    assert rotated().ops.count("RotaryEmbedding") == 2
+    rotated("Concat<axis=-1>(f, g)", declines="same angles")
