@@ -33,7 +33,8 @@ def test_transposes_join_gemm():
         ("Gemm(f, w, b)", [2, 3, 8], ["MatMul", "Add"]),
         ("Gemm<transB=1>(f, wt)", [2, 3, 8], ["MatMul"]),
         ("Gemm<alpha=2.0>(f, w, b)", [2, 3, 8], ["Reshape", "Gemm", "Reshape"]),
-        ("Gemm(f, w, b)", [3, 2, 8], ["Reshape", "Gemm", "Reshape"]),
+        ("Gemm(f, w, b)", [3, 2, 8], ["Reshape", "MatMul", "Add"]),
+        ("Gemm(f, w, b)", [2, 6, 4], ["Reshape", "Gemm", "Reshape"]),
         ("Gemm(f, w, rows)", [2, 3, 8], ["Reshape", "Gemm", "Reshape"]),
     ],
 )

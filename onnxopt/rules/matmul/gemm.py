@@ -6,6 +6,7 @@ from onnxopt.graph.nodes import input_at, kind, operand
 from onnxopt.graph.ops import QUANTIZERS, RESHAPES
 from onnxopt.graph.values import broadcasts_into, constant, dims, is_constant, is_float, only_reader, rank
 from onnxopt.rewrite import Builder, Declined, Outcome, const, op, rule
+from onnxopt.rules.shapes.targets import reshaped
 
 
 @rule(op("Add", op("MatMul", "a", "b", name="product"), "c"))
@@ -42,17 +43,20 @@ def unflatten_product(g: Builder, product: Node, flatten: Node, x: Value, w: Val
 
     MatMul takes any leading axes, so the Reshapes and the arithmetic on their dims are not needed.
     """
-    restore, bias, source, matrix = only_reader(product.outputs[0]), input_at(product, 2), dims(x), dims(w)
-    if restore is None or kind(restore) not in RESHAPES or not source or matrix is None or len(matrix) != 2:
+    restore, bias, matrix = only_reader(product.outputs[0]), input_at(product, 2), dims(w) or ()
+    if restore is None or kind(restore) not in RESHAPES or len(matrix) != 2 or operand(product, "transA"):
         return None
     depth, width = matrix[::-1] if operand(product, "transB") else matrix
-    if source[-1] != depth or dims(restore.outputs[0]) != (*source[:-1], width) or operand(product, "transA"):
+    shape = dims(restore.outputs[0]) or ()
+    if shape[-1:] != (width,) or (rank(flatten.outputs[0]) or 0) >= len(shape):
         return None
     if operand(product, "alpha", 1) != 1 or (bias is not None and operand(product, "beta") != 1):
         return None
     if bias is not None and (dims(bias) not in ((), (1,), (width,)) or not is_constant(bias)):
         return Declined("the addend is not one constant for each column")
+    if (rows := reshaped(g, x, (*shape[:-1], depth))) is None:
+        return None
     weight = constant(w) if operand(product, "transB") else None
-    result = g.op("MatMul", x, w if weight is None else weight.T)
+    result = g.op("MatMul", rows, w if weight is None else weight.T)
     g.consume(product, restore)
     return g.replace_values({restore.outputs[0]: result if bias is None else g.op("Add", result, bias)})

@@ -43,6 +43,9 @@ def scale_into_weights(g: Builder, node: Node) -> Outcome:
     scaling = as_scaling(node)
     if scaling is None or (rank(scaling.x) or 0) < 2:  # A vector may hold sizes, which must stay exact.
         return None
+    reader = only_reader(node.outputs[0])
+    if kind(reader) == "MatMul" and reader and all(as_scaling(v.producer()) for v in given_inputs(reader)):
+        return None  # The two are merged first, so that only one matrix is rewritten.
     if (absorbed := _absorbed(g, scaling.x, scaling.scale)) is None:
         return None
     result, bystanders = absorbed
