@@ -63,6 +63,14 @@ def signature_of(node: Node) -> Signature | None:
     return signature(node.domain, node.op_type, node.version)
 
 
+def is_same_op(node: Node, version: int | None) -> bool:
+    """Whether the node means the same at another opset of its domain."""
+    own, other = signature_of(node), signature(node.domain, node.op_type, version)
+    if own is None or other is None:
+        return version == node.version
+    return own.schema.since_version == other.schema.since_version
+
+
 def kind(node: Node | None) -> str:
     """The op type, with the domain before it unless that is the standard one."""
     if node is None:
@@ -148,6 +156,12 @@ def subgraphs(node: Node) -> list[Graph]:
         elif attribute.type == ir.AttributeType.GRAPHS:
             found.extend(attribute.value)
     return found
+
+
+def passed_on(result: Value) -> Value:
+    """What a subgraph's output is, behind the Identity that names it."""
+    node = result.producer()
+    return first_input(node) if node is not None and kind(node) == "Identity" else result
 
 
 def owner(graph: Graph) -> Node | None:

@@ -12,6 +12,8 @@ from onnxopt.graph.values import dims, rank
 
 # Exporters write "to the end" as the largest int32 or int64.
 TO_THE_END = 2**31 - 1
+# JAX writes it as this. No dynamic dim is taken to be as large.
+_ENDLESS = 10**9
 
 
 class Cut(NamedTuple):
@@ -23,7 +25,7 @@ class Cut(NamedTuple):
 
     @property
     def as_slice(self) -> slice | None:
-        """The Python slice that takes the same elements of a non-empty axis, if the bounds are numbers."""
+        """The Python slice that takes the same elements, if the bounds are numbers."""
         if not (isinstance(self.start, int) and isinstance(self.end, int)):
             return None
         # Going backwards, ONNX Runtime reads the largest integers as "past the first element".
@@ -83,7 +85,7 @@ def indices(cut: Cut, length: Dim) -> range | None:
     if taken is None or not isinstance(length, int):
         return None
     # Where Python would take nothing, ONNX moves a start that is before the first element onto it.
-    return None if cut.step < 0 and taken.start < -length else range(length)[taken]
+    return range(length)[slice(max(taken.start, -length), taken.stop, taken.step)]
 
 
 def sliced_length(cut: Cut, length: Dim) -> Dim | None:
@@ -91,7 +93,7 @@ def sliced_length(cut: Cut, length: Dim) -> Dim | None:
         return None
     if (taken := indices(cut, length)) is not None:
         return len(taken)
-    if cut.step == -1 and cut.start == -1 and at_most(cut.end, -TO_THE_END):
+    if cut.step == -1 and cut.start == -1 and at_most(cut.end, -_ENDLESS):
         return length
     start, end = position(cut.start, length), position(cut.end, length)
     if cut.step > 0 and start is not None and end is not None and _is_size(end - start, length):
@@ -101,10 +103,10 @@ def sliced_length(cut: Cut, length: Dim) -> Dim | None:
 
 def position(bound: Dim, length: Dim) -> Dim | None:
     """Where a bound of a forward Slice lands, between 0 and the length."""
-    if bound == length or (isinstance(bound, int) and bound >= TO_THE_END):
-        return length
     if isinstance(bound, int) and isinstance(length, int):
         return slice(bound, None).indices(length)[0]
+    if bound == length or (isinstance(bound, int) and bound >= _ENDLESS):
+        return length
     if _is_size(bound, length):
         return bound if _is_size(length - bound, length) else minimum(bound, length)
     return length + bound if at_most(bound, -1) and at_most(0, length + bound) else None

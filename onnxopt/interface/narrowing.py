@@ -1,15 +1,102 @@
+"""Conversions that keep a part of what the model does: one size of an input, or some of its values."""
+
 from __future__ import annotations
 
-from onnxopt.errors import BadInput
+from collections import Counter
+from collections.abc import Sequence
+
+import onnx_ir as ir
+from onnx_ir import Value
+
+from onnxopt.errors import BadInput, unknown_name
+from onnxopt.graph.edits import remove
+from onnxopt.graph.inference import forget, infer_graph
 from onnxopt.graph.model import Model
+from onnxopt.graph.nodes import upstream
+from onnxopt.graph.values import dims, is_tensor, name_of, set_dims
 from onnxopt.interface.conversion import Conversion
+from onnxopt.runtime.samples import check_shape
 
 
 class FixShapes(Conversion):
+    """Inputs become static, and so does each dim of an output that follows from them."""
+
+    narrows = True
+
     def apply(self, model: Model) -> Model:
-        raise BadInput("This option is not implemented yet.")
+        inputs = {name_of(value): value for value in model.graph.inputs}
+        for name, shape in self.options.fix_shapes.items():
+            if name not in inputs:
+                raise unknown_name("input", name, inputs)
+            _fix(inputs[name], shape)
+        forget(model.graph)
+        infer_graph(model.graph)
+        for value in model.graph.outputs:
+            if (proven := dims(value)) is not None and is_tensor(value):
+                stated = (
+                    value.shape if value.shape and len(value.shape) == len(proven) else [None] * len(proven)
+                )
+                value.shape = ir.Shape(
+                    a if isinstance(a, int) else b for a, b in zip(proven, stated, strict=True)
+                )
+        return model
+
+
+def _fix(value: Value, shape: Sequence[int]) -> None:
+    if not is_tensor(value):
+        raise BadInput(f"--fix-shape takes a tensor, and {value.name!r} is none. Name another input.")
+    if any(size < 0 for size in shape):
+        raise BadInput(f"--fix-shape gives {value.name!r} a negative size. Give a number for every dim.")
+    check_shape(value, shape, "--fix-shape")
+    if value.const_value is not None and value.const_value.shape != list(shape):
+        raise BadInput(
+            f"The default of {value.name!r} has the shape {list(value.const_value.shape)}. "
+            "Give --fix-shape that one."
+        )
+    value.shape = ir.Shape(map(int, shape))
+    set_dims(value, value.shape.numpy())
 
 
 class CutAtOutputs(Conversion):
+    """The named values become the outputs, and what they do not need goes. The inputs all stay."""
+
+    narrows = True
+
     def apply(self, model: Model) -> Model:
-        raise BadInput("This option is not implemented yet.")
+        graph = model.graph
+        wanted = [model.value(name) for name in dict.fromkeys(self.options.outputs)]
+        for value in wanted:
+            if value.graph is not graph:
+                raise BadInput(
+                    f"{value.name!r} is inside a subgraph. Give --outputs a value of the main graph."
+                )
+            if not value.is_graph_output() and not value.is_graph_input():
+                _expose(model, value)
+        for value in graph.outputs:
+            if value not in wanted and not value.is_graph_input():
+                value.shape = None
+        graph.outputs[:] = wanted
+        kept = [value for node in graph for value in node.outputs if "kept" in value.meta]
+        needed = set(upstream([*wanted, *kept], lambda node: node.graph is graph))
+        for node in [node for node in reversed(graph) if node not in needed]:
+            remove(node)
+        return model
+
+
+def _expose(model: Model, value: Value) -> None:
+    if value.type is None:
+        raise BadInput(
+            f"The type of {value.name!r} is not known, as it comes from an op without a schema, and an "
+            "output must have one. Give --outputs another value."
+        )
+    value.meta["exposed"] = True
+    stated = [
+        (dim, name)
+        for source in model.graph.inputs
+        for dim, name in zip(dims(source) or (), source.shape or (), strict=False)
+    ]
+    # A runtime takes dims of one name to be equal.
+    uses = Counter(name for _, name in stated)
+    names = {dim: name for dim, name in stated if uses[name] == 1 and not isinstance(name, int)}
+    if (proven := dims(value)) is not None:
+        value.shape = ir.Shape(dim if isinstance(dim, int) else names.get(dim) for dim in proven)

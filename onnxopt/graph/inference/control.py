@@ -8,7 +8,7 @@ from typing import TypeAlias
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.graph.inference.facts import Inferred, Partial
-from onnxopt.graph.nodes import given_inputs, input_at, kind, operand, opset_of, subgraphs
+from onnxopt.graph.nodes import given_inputs, input_at, kind, operand, opset_of, passed_on, subgraphs
 from onnxopt.graph.symbols import Dim, new_symbol
 from onnxopt.graph.values import dims, elements, is_tensor, scalar, set_dims
 
@@ -30,6 +30,9 @@ def infer_control_flow(node: Node, infer_graph: Pass, forget: Pass) -> list[Infe
         infer_graph(body)
     if kind(node) != "If":
         return []
+    if (condition := elements(node.inputs[0])) in ([True], [False]):
+        taken = operand(node, "then_branch" if condition == [True] else "else_branch")
+        return [(value.type, dims(value)) for value in taken.outputs]
     return [_either(*results) for results in zip(*(body.outputs for body in bodies), strict=False)]
 
 
@@ -51,7 +54,7 @@ def _loop(node: Node, body: Graph, infer_graph: Pass, forget: Pass) -> list[Infe
         set_dims(body.inputs[0], [1] * len(body.inputs[0].shape))
     results = _carried(body, states, infer_graph, forget)
     limit, starts = scalar(node.inputs[0]), input_at(node, 1) is None or scalar(node.inputs[1])
-    goes_on = body.outputs[0] is body.inputs[1] or elements(body.outputs[0]) == [True]
+    goes_on = passed_on(body.outputs[0]) is body.inputs[1] or elements(body.outputs[0]) == [True]
     # After no trips, a runtime can only guess the dims of a stacked output.
     runs = starts and (input_at(node, 0) is None or (limit or 0) > 0)
     trips = limit if goes_on else None

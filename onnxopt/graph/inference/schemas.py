@@ -124,7 +124,8 @@ def _undisputed(node: Node, answer: _Answer) -> _Answer:
     op = kind(node)
     if (op in CONVOLUTIONS or op in POOLS) and (operand(node, "ceil_mode") or window(node) is None):
         return [(t, shape and (*shape[:2], *[None] * (len(shape) - 2))) for t, shape in answer]
-    if op in ("Resize", "Upsample", "Range"):  # They round in another precision.
+    # They round in another precision, and clamp the bounds of a backward Slice in another way.
+    if op in ("Resize", "Upsample", "Range", "Slice"):
         return [(t, shape and (None,) * len(shape)) for t, shape in answer]
     return answer
 

@@ -5,7 +5,6 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import DYNAMIC, given_inputs, kind, operand
 from onnxopt.graph.ops import RESHAPES, is_random
-from onnxopt.graph.slicing import TO_THE_END as TO_THE_END
 from onnxopt.graph.slicing import real_cuts
 from onnxopt.graph.values import broadcasts_into, constant, dims, is_unused, static_dim
 from onnxopt.graph.window import window

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.graph.nodes import held_constant, kind, subgraphs
-from onnxopt.graph.values import name_of, set_dims
+from onnxopt.graph.values import set_dims
 from onnxopt.rewrite import Builder
 
 
@@ -20,8 +20,11 @@ class Copier:
         g: Builder,
         values: Mapping[Value, Value | None] | None = None,
         attributes: Mapping[str, ir.Attr] | None = None,
+        *,
+        keeps_versions: bool = False,
     ) -> None:
         self._g = g
+        self._imports = {} if keeps_versions else g.model.ir.opset_imports
         self._values = dict(values or {})
         # Those of a call. A function is copied once for each call, so its names cannot be kept.
         self._attributes = attributes
@@ -34,7 +37,7 @@ class Copier:
             if kind(node) == "Constant" and (held := held_constant(self._settings(node))) is not None:
                 self._values[node.outputs[0]] = held
                 continue
-            copy = self._node(node)
+            copy = self.node(node)
             copy.meta["like"] = node
             for old, new in zip(node.outputs, copy.outputs, strict=True):
                 if old.name and (old.is_graph_output() or self._attributes is not None):
@@ -50,17 +53,17 @@ class Copier:
         for node in body:
             is_inner_constant = kind(node) == "Constant" and not node.outputs[0].is_graph_output()
             if is_inner_constant and (held := held_constant(self._settings(node))) is not None:
-                held.name = self._name(node.outputs[0])
+                held.name = node.outputs[0].name
                 self._values[node.outputs[0]] = held
                 weights.append(held)
             else:
-                nodes.append(self._node(node))
+                nodes.append(self.node(node))
         results = [self._read(value) or value for value in outputs]
         return Graph(
             formals, results, nodes=nodes, initializers=weights, name=body.name, doc_string=body.doc_string
         )
 
-    def _node(self, node: Node) -> Node:
+    def node(self, node: Node) -> Node:
         attributes = [self._attribute(attribute) for attribute in self._settings(node)]
         copy = Node(
             node.domain,
@@ -69,8 +72,8 @@ class Copier:
             attributes,
             overload=node.overload,
             outputs=[self._value(value) for value in node.outputs],
-            version=self._g.model.ir.opset_imports.get(node.domain, node.version),
-            name=self._name(node),
+            version=self._imports.get(node.domain, node.version),
+            name=node.name,
             doc_string=node.doc_string,
             metadata_props=dict(node.metadata_props),
         )
@@ -100,16 +103,10 @@ class Copier:
         return None if value is None else self._values.get(value, value)
 
     def _value(self, value: Value) -> Value:
-        copy = Value(name=value.name and self._name(value), type=value.type, const_value=value.const_value)
+        copy = Value(name=value.name, type=value.type, const_value=value.const_value)
         # Only what a subgraph declares of its interface is kept. The rest is inferred.
         if value.is_graph_input() or value.is_graph_output():
             copy.shape = value.shape
         set_dims(copy, None if value.const_value is None else value.const_value.shape.numpy())
         self._values[value] = copy
         return copy
-
-    def _name(self, item: Node | Value) -> str:
-        if self._attributes is None:
-            return name_of(item)
-        names = self._g.model.node_names if isinstance(item, Node) else self._g.model.value_names
-        return names.claim(name_of(item) or "node")

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.graph.model import defined_in
-from onnxopt.graph.nodes import MICROSOFT, nested, operand, signature, signature_of, subgraphs
+from onnxopt.graph.nodes import MICROSOFT, is_same_op, nested, operand, signature_of, subgraphs
 from onnxopt.graph.ops import is_foreign
 from onnxopt.graph.values import is_unused, scalar
 from onnxopt.rewrite import ANY_OP, Builder, Declined, Outcome, const, op, rule
 from onnxopt.rules.control.copies import Copier
+
+BRANCHES = ("then_branch", "else_branch")
 
 
 def obstacle_to_copying(node: Node) -> Declined | None:
@@ -42,7 +44,10 @@ def inline_branch(g: Builder, node: Node, condition: Value) -> Outcome:
     """If(true, a, b) = a"""
     if (truth := scalar(condition)) is None:
         return None
-    body = operand(node, "then_branch" if truth else "else_branch")
+    return inlined(g, node, operand(node, BRANCHES[not truth]))
+
+
+def inlined(g: Builder, node: Node, body: Graph) -> Outcome:
     obstacle = obstacle_to_copying(node) or _unread_effects(body)
     return obstacle or _in_place_of(g, node, Copier(g).spliced(body), body)
 
@@ -69,10 +74,6 @@ def inline_function(g: Builder, node: Node) -> Outcome:
 
 def _opset_conflict(body: Graph, imports: Mapping[str, int]) -> Declined | None:
     for node in nested(body):
-        version = imports.get(node.domain, node.version if node.graph is body else None)
-        own, wanted = signature_of(node), signature(node.domain, node.op_type, version)
-        if version != node.version and not (
-            own and wanted and own.schema.since_version == wanted.schema.since_version
-        ):
+        if not is_same_op(node, imports.get(node.domain, node.version)):
             return Declined(f"its {node.op_type} is of another opset than the model's")
     return None

@@ -4,19 +4,11 @@ from collections.abc import Sequence
 
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.graph.nodes import first_input, kind, operand
+from onnxopt.graph.nodes import operand, passed_on
 from onnxopt.graph.values import is_unused, readers
 from onnxopt.rewrite import Builder, Outcome, op, rule
 from onnxopt.rules.control.copies import Copier
-from onnxopt.rules.control.inlining import obstacle_to_copying
-
-_BRANCHES = ("then_branch", "else_branch")
-
-
-def _passed_on(result: Value) -> Value:
-    """What a subgraph's output is, behind the Identity that names it."""
-    node = result.producer()
-    return first_input(node) if node is not None and kind(node) == "Identity" else result
+from onnxopt.rules.control.inlining import BRANCHES, obstacle_to_copying
 
 
 def _kept(values: Sequence[Value], indices: Sequence[int]) -> list[Value]:
@@ -26,8 +18,8 @@ def _kept(values: Sequence[Value], indices: Sequence[int]) -> list[Value]:
 @rule(op("If", "condition", name="node"))
 def narrow_if(g: Builder, node: Node, condition: Value) -> Outcome:
     """An If loses the results that nothing reads, and those for which both branches hand on one value."""
-    bodies: list[Graph] = [operand(node, name) for name in _BRANCHES]
-    pairs = zip(node.outputs, *(map(_passed_on, body.outputs) for body in bodies), strict=True)
+    bodies: list[Graph] = [operand(node, name) for name in BRANCHES]
+    pairs = zip(node.outputs, *(map(passed_on, body.outputs) for body in bodies), strict=True)
     results = {value: a for value, a, b in pairs if a is b and not is_unused(value)}
     needed = [i for i, value in enumerate(node.outputs) if value not in results and not is_unused(value)]
     if len(needed) == len(node.outputs) or not (needed or results):
@@ -37,7 +29,7 @@ def narrow_if(g: Builder, node: Node, condition: Value) -> Outcome:
     if needed:
         copies = (Copier(g).graph(body, [], _kept(body.outputs, needed)) for body in bodies)
         narrow = g.node(
-            "If", condition, like=node, outputs=len(needed), **dict(zip(_BRANCHES, copies, strict=True))
+            "If", condition, like=node, outputs=len(needed), **dict(zip(BRANCHES, copies, strict=True))
         )
         results.update(zip(_kept(node.outputs, needed), narrow.outputs, strict=True))
     return g.replace(*map(results.get, node.outputs))
@@ -52,7 +44,7 @@ def narrow_loop(g: Builder, node: Node) -> Outcome:
         formal: first
         for first, formal, last in zip(firsts, formals, lasts, strict=False)
         if first is not None
-        and _passed_on(last) is formal
+        and passed_on(last) is formal
         and last is not formal
         and not formal.is_graph_output()
     }

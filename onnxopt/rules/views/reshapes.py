@@ -6,7 +6,7 @@ from onnx_ir import Node, Value
 from onnxopt.graph.nodes import DYNAMIC, first_input, given_inputs, kind, operand
 from onnxopt.graph.ops import REDUCTIONS, RESHAPES, UNARY
 from onnxopt.graph.symbols import Dim, quotient
-from onnxopt.graph.values import constant, dims, elements, rank
+from onnxopt.graph.values import constant, dims, elements, only_reader, rank
 from onnxopt.rewrite import Builder, Outcome, const, op, rule
 from onnxopt.rules.shapes.targets import proven_nonzero, reshaped
 
@@ -72,6 +72,20 @@ def reshape_round_activation(g: Builder, node: Node, f: Node, x: Value) -> Outco
     wanted = dims(node.outputs[0])
     moved = None if wanted is None else reshaped(g, x, wanted, nonzero=proven_nonzero(node))
     return None if moved is None else g.replace(g.op(kind(f), moved, *f.inputs[1:], like=f))
+
+
+@rule(op("Unsqueeze", op("Pad", "x", name="pad"), name="node"))
+def unsqueeze_before_pad(g: Builder, node: Node, pad: Node, x: Value) -> Outcome:
+    """Unsqueeze(Pad(x)) = Pad(Unsqueeze(x)), where the one then meets a Reshape or the other a Conv."""
+    axes, pads, count = operand(node, "axes"), operand(pad, "pads"), rank(node.outputs[0])
+    if DYNAMIC in (axes, pads) or count is None or operand(pad, "axes") is not None:
+        return None
+    if kind(x.producer()) not in _RESHAPING and kind(only_reader(node.outputs[0])) != "Conv":
+        return None
+    wider = np.zeros((2, count), np.int64)
+    wider[:, np.delete(np.arange(count), axes)] = np.reshape(pads, (2, -1))
+    lifted = g.op("Unsqueeze", x, axes=axes)
+    return g.replace(g.op("Pad", lifted, *pad.inputs[1:], like=pad, pads=wider.ravel().tolist()))
 
 
 @rule(op(_RESHAPING, op(REDUCTIONS | {"ArgMax", "ArgMin"}, "x", name="reduction"), name="node"))

@@ -47,11 +47,10 @@ def _composed(first: Cut, second: Cut, length: int | None) -> Cut | None:
         # The length only ever cuts the end short, so an endless axis stands for every one.
         length = 2**63 - 1
     outer = indices(first, length)
-    if outer is None or indices(second, len(outer)) is None:
+    inner = None if outer is None else indices(second, len(outer))
+    if outer is None or not inner:
         return None
-    taken = outer[b]
-    if not taken:
-        return Cut(0, 0, 1)
+    taken = range(outer[inner[0]], outer[inner[-1]] + outer.step * inner.step, outer.step * inner.step)
     end = taken[-1] + (1 if taken.step > 0 else -1)
     return Cut(taken.start, -TO_THE_END if end < 0 else end, taken.step)
 

@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+from collections import deque
+
+from onnx_ir import Graph, Node, Value
+
+from onnxopt.graph.nodes import input_at, kind, operand, owner, upstream
+from onnxopt.graph.ops import CONVOLUTIONS, POOLS
+from onnxopt.graph.values import dims, graph_of, rank, readers, set_dims
+from onnxopt.rewrite import Builder, Outcome, op, rule
+from onnxopt.rules.control.copies import Copier
+from onnxopt.rules.control.inlining import BRANCHES, inlined
+
+_LOOKAHEAD = 64
+_FIXED_RANKS = {"GRU": 3, "LSTM": 3, "RNN": 3, "Gemm": 2, "DepthToSpace": 4, "SpaceToDepth": 4}
+
+
+@rule(op("If", name="node"))
+def only_viable_branch(g: Builder, node: Node) -> Outcome:
+    """If(c, a, b) = a, where a later op is sure to reject the rank that b gives.
+
+    torch writes x.squeeze(axis) on a dynamic dim as an If whose branches differ in rank.
+    """
+    bodies: list[Graph] = [operand(node, name) for name in BRANCHES]
+    pairs = zip(*(map(rank, body.outputs) for body in bodies), strict=False)
+    if not any(a != b and None not in (a, b) for a, b in pairs):
+        return None
+    viable = [body for body in bodies if not _fails_later(g, node, body)]
+    return inlined(g, node, viable[0]) if len(viable) == 1 else None
+
+
+def _fails_later(g: Builder, node: Node, body: Graph) -> bool:
+    """Infer copies of the next nodes, as if this branch were always taken."""
+    supposed = {old: Value(type=new.type) for old, new in zip(node.outputs, body.outputs, strict=True)}
+    for stand_in, result in zip(supposed.values(), body.outputs, strict=True):
+        set_dims(stand_in, dims(result))
+    copier = Copier(g, supposed)
+    for later in _next_nodes(node):
+        copy = g.adopt(copier.node(later))
+        given, needed = rank(input_at(copy, 0)), _needed_rank(copy)
+        if given is not None and needed is not None and given != needed:
+            return True
+    return False
+
+
+def _next_nodes(node: Node) -> list[Node]:
+    """The nearest that depend on the node and run whenever it does, producers first."""
+    found, pending = {node: None}, deque([node])
+    while pending and len(found) < _LOOKAHEAD:
+        for value in pending.popleft().outputs:
+            for reader in readers(value)[:_LOOKAHEAD]:
+                holder: Node | None = reader
+                while holder is not None and holder.graph is not node.graph:
+                    holder = owner(graph_of(holder))
+                if holder is not None and holder not in found:
+                    found[holder] = None
+                    pending.append(holder)
+    del found[node]
+    return upstream((later.outputs[0] for later in found), found.__contains__)
+
+
+def _needed_rank(node: Node) -> int | None:
+    if kind(node) in (*CONVOLUTIONS, "ConvTranspose"):
+        return rank(node.inputs[1])
+    if kind(node) in POOLS:
+        return len(operand(node, "kernel_shape")) + 2
+    if kind(node) == "Transpose":
+        return len(operand(node, "perm", ())) or None
+    return _FIXED_RANKS.get(kind(node))
