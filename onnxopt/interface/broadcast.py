@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import statistics
+import contextlib
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -15,106 +17,130 @@ from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import upstream
 from onnxopt.graph.values import FLOAT, Array, Dim, is_tensor, name_of, rank, set_dims, static_dim
 from onnxopt.interface.conversion import Conversion
+from onnxopt.options import Options
 from onnxopt.rewrite.builder import Builder, Context
 from onnxopt.rules.batch.tiles import BATCH, Repeated, restored
 from onnxopt.rules.stripe import Stripe, known_dims
 from onnxopt.runtime.process import Feed
 
+# The number of rows in the batch, or the axes of inputs that hold it. It is read from the first of them.
+_Batch: TypeAlias = int | list[tuple[str, int]]
+
+
+@dataclass(frozen=True)
+class _Plan:
+    batch: _Batch
+    # The rows that each broadcast input keeps.
+    rows: dict[str, int]
+    # The other inputs whose first dim is dynamic.
+    dynamic: list[str]
+
+    def batch_in(self, feed: Feed) -> int:
+        """0 if the feed does not show it."""
+        if isinstance(self.batch, int):
+            return self.batch
+        name, axis = self.batch[0]
+        return next(iter(np.shape(feed.get(name, 0))[axis:]), 0)
+
 
 class Broadcast(Conversion):
-    # What `apply` finds out: the rows that each broadcast input keeps, and the batch. That is a number, or
-    # the input and the axis from which it is read.
-    _rows: dict[str, int]
-    _batch: int | tuple[str, int]
-    # The other inputs whose first dim is dynamic.
-    _dynamic: list[str]
+    _plan = _Plan(0, {}, [])
+
+    def study(self, original: Model) -> None:
+        # `apply` has the last word, as `--fix-shape` may yet supply what is missing.
+        with contextlib.suppress(BadInput):
+            self._plan = _plan(original, self.options)
 
     def apply(self, model: Model) -> Model:
-        shared = [_repeating_input(model, name) for name in dict.fromkeys(self.options.broadcast)]
-        others = [value for value in model.required_inputs if value not in shared and rank(value)]
-        if self.options.broadcast_fp16 and all(value.dtype != FLOAT for value in shared):
-            raise BadInput(
-                "--broadcast-fp16 narrows float32 inputs, and --broadcast names none. Leave it out."
-            )
-        batch = self._find_batch(shared, others)
-        self._dynamic = [name_of(value) for value in others if static_dim(value, 0) is None]
-        self._rows = {name_of(value): _rows_once(value, batch) for value in shared}
+        plan = self._plan = _plan(model, self.options)
+        inputs = {name_of(value): value for value in model.graph.inputs}
+        batch: Dim
+        if isinstance(plan.batch, int):
+            batch = plan.batch
+        else:
+            # The user has declared a batch, so for once the dims that bear its name are taken to be equal.
+            batch = known_dims(inputs[plan.batch[0][0]])[plan.batch[0][1]]
+            for name, axis in plan.batch:
+                set_dims(inputs[name], Stripe(axis, 1).within(known_dims(inputs[name]), batch))
         model.graph.meta[BATCH] = batch
-        for value in shared:
-            self._shrink(model, value, batch)
+        for name, rows in plan.rows.items():
+            self._shrink(model, inputs[name], Stripe(0, batch, inner=rows))
         forget(model.graph)
         infer_graph(model.graph)
         return model
 
-    def _find_batch(self, shared: Sequence[Value], others: Sequence[Value]) -> Dim:
-        given, lengths = self.options.batch_size, [static_dim(value, 0) for value in shared]
-        if given is not None and given < 1:
-            raise BadInput(f"--batch-size must be at least 1, not {given}.")
-        if not any(lengths):
-            labels = {_label(value, 0) for value in shared} - {None}
-            places = [(v, at) for v in others for at in range(rank(v) or 0) if _label(v, at) in labels]
-            if not places and given is None:
-                places = [(value, 0) for value in others if static_dim(value, 0) is None][:1]
-            if places:
-                return self._read_from(places)
-        sizes = {static_dim(value, 0) for value in others}
-        if given is None and len(sizes := sizes & (set(lengths) - {None}) or sizes) == 1:
-            given = sizes.pop()
-        if not given:
-            raise BadInput(
-                f"No other input shows the size of the batch across which {shared[0].name!r} repeats. "
-                "Give it with --batch-size N."
-            )
-        self._batch = given
-        return given
-
-    def _read_from(self, places: Sequence[tuple[Value, int]]) -> Dim:
-        """The user has declared a batch, so for once the dims that bear its name are taken to be equal."""
-        first, axis = places[0]
-        self._batch, batch = (name_of(first), axis), known_dims(first)[axis]
-        for value, axis in places:
-            set_dims(value, Stripe(axis, 1).within(known_dims(value), batch))
-        return batch
-
-    def _shrink(self, model: Model, value: Value, batch: Dim) -> None:
-        rows, uses = self._rows[name_of(value)], value.uses()
+    def _shrink(self, model: Model, value: Value, stripe: Stripe) -> None:
         assert value.shape is not None
-        value.shape = ir.Shape([rows, *value.shape.dims[1:]])
-        set_dims(value, (rows, *known_dims(value)[1:]))
-        g, once = Builder(Context(model, self.options, lambda _: None), model.graph, None), value
+        value.shape = ir.Shape([int(stripe.inner), *value.shape.dims[1:]])
+        set_dims(value, stripe.within(known_dims(value), 1))
+        g = Builder(Context(model, self.options, lambda _: None), model.graph, None)
+        once, uses = value, value.uses()
         if self.options.broadcast_fp16 and value.dtype == FLOAT:
             once = g.op("Cast", g.op("Cast", value, to=ir.DataType.FLOAT16), to=FLOAT)
-        whole = restored(g, Repeated(once, Stripe(0, batch, inner=rows)))
+        whole = restored(g, Repeated(once, stripe))
         for reader, index in uses:
             reader.replace_input_with(index, whole)
         _prepend(model, whole, name_of(value))
 
     def sample(self, arrays: Feed) -> Feed:
-        """An array whose rows the batch does not divide holds them once."""
-        names = [name for name in self.options.broadcast if np.ndim(arrays.get(name, 0))]
-        lengths = [len(data) for name, data in arrays.items() if name not in names and np.ndim(data)]
-        batch = self.options.batch_size or max(statistics.multimode(lengths), default=0)
-        short = [name for name in names if batch and len(arrays[name]) % batch]
-        return arrays | {name: _tiled(np.asarray(arrays[name]), batch) for name in short}
+        batch = self._plan.batch_in(arrays) or 1
+        once = [
+            name for name, rows in self._plan.rows.items() if np.shape(arrays.get(name, 0))[:1] == (rows,)
+        ]
+        return arrays | {name: _tiled(np.asarray(arrays[name]), batch) for name in once}
 
     def constrain(self, feed: Feed) -> Feed:
-        if isinstance(self._batch, int):
-            batch, tried = self._batch, {len(feed[name]) for name in self._rows}
-            resized = (name for name in self._dynamic if len(feed[name]) in tried)
+        plan, once = self._plan, self.feed(feed)
+        batch = plan.batch_in(feed)
+        if isinstance(plan.batch, int):
+            tried = {len(feed[name]) for name in plan.rows}
+            resized = (name for name in plan.dynamic if len(feed[name]) in tried)
             feed = feed | {name: np.resize(feed[name], (batch, *feed[name].shape[1:])) for name in resized}
-        else:
-            batch = feed[self._batch[0]].shape[self._batch[1]]
-        once = self.feed(feed)
-        return feed | {name: _tiled(self._as_received(once[name]), batch) for name in self._rows}
+        return feed | {name: _tiled(self._as_received(once[name]), batch) for name in plan.rows}
 
     def feed(self, feed: Feed) -> Feed:
-        return feed | {name: feed[name][:rows] for name, rows in self._rows.items()}
+        return feed | {name: feed[name][:rows] for name, rows in self._plan.rows.items()}
 
     def _as_received(self, data: Array) -> Array:
         if not self.options.broadcast_fp16 or data.dtype != np.float32:
             return data
         with np.errstate(over="ignore"):
             return data.astype(np.float16).astype(np.float32)
+
+
+def _plan(model: Model, options: Options) -> _Plan:
+    shared = [_repeating_input(model, name) for name in options.broadcast]
+    others = [value for value in model.required_inputs if value not in shared and rank(value)]
+    if options.broadcast_fp16 and all(value.dtype != FLOAT for value in shared):
+        raise BadInput("--broadcast-fp16 narrows float32 inputs, and --broadcast names none. Leave it out.")
+    batch = _batch(shared, others, options.batch_size)
+    return _Plan(
+        batch,
+        {name_of(value): _rows_once(value, batch) for value in shared},
+        [name_of(value) for value in others if static_dim(value, 0) is None],
+    )
+
+
+def _batch(shared: Sequence[Value], others: Sequence[Value], given: int | None) -> _Batch:
+    if given is not None and given < 1:
+        raise BadInput(f"--batch-size must be at least 1, not {given}.")
+    lengths = {static_dim(value, 0) for value in shared} - {None}
+    if not lengths:
+        labels = {_label(value, 0) for value in shared} - {None}
+        places = [(name_of(v), at) for v in others for at in range(rank(v) or 0) if _label(v, at) in labels]
+        if not places and given is None:
+            places = [(name_of(value), 0) for value in others if static_dim(value, 0) is None][:1]
+        if places:
+            return places
+    sizes = {static_dim(value, 0) for value in others}
+    if given is None and len(likely := sizes & lengths or sizes) == 1:
+        given = likely.pop()
+    if not given:
+        raise BadInput(
+            f"No other input shows the size of the batch across which {shared[0].name!r} repeats. "
+            "Give it with --batch-size N."
+        )
+    return given
 
 
 def _repeating_input(model: Model, name: str) -> Value:
@@ -142,15 +168,15 @@ def _label(value: Value, axis: int) -> str | None:
     return dim.value if isinstance(dim, ir.SymbolicDim) and dim.value not in ("", "?") else None
 
 
-def _rows_once(value: Value, batch: Dim) -> int:
-    if (length := static_dim(value, 0)) is None:
+def _rows_once(value: Value, batch: _Batch) -> int:
+    if (length := static_dim(value, 0)) is None or not isinstance(batch, int):
         return 1
-    if not length or length % int(batch):
+    if not length or length % batch:
         raise BadInput(
             f"The first dim of {value.name!r} is {length}, which a batch size of {batch} does not divide. "
             "Give the right one with --batch-size N."
         )
-    return length // int(batch)
+    return length // batch
 
 
 def _tiled(data: Array, batch: int) -> Array:

@@ -107,9 +107,9 @@ def test_tile_stops_at(call, reason):
 
 
 def test_shared_output_is_tiled_even_where_the_batch_is_inside_an_axis():
-    text = f"{RANKER.replace('N,?', '?,8')} {{ t = Transpose<perm=[1,0,2]>(u)  f = Reshape(t, rows)  y = Gemm(f, w) }}"
+    text = f"{RANKER.replace('N,?', '?,8')} {{ t = Transpose<perm=[1,0,2]>(u)  f = Reshape(t, rows)  y = Softmax(f) }}"
     result = broadcast(text)
-    assert result.ops.index("Tile") > result.ops.index("Gemm")
+    assert result.ops.index("Tile") > result.ops.index("Softmax")
     assert result.rules.count("sink_tile") == 1
 
 
@@ -192,6 +192,36 @@ def test_embedding_bags_of_one_length(text, is_shared):
     assert (result.ops[-1] == "Tile") == is_shared
 
 
+@pytest.mark.parametrize(
+    ("last", "offsets", "is_shared"),
+    [
+        (
+            "sum = ReduceSum(tail, zero)  n = Sub(total, s)  f = Cast<to=1>(n)  a = Div(sum, f)",
+            [0, 6, 12],
+            True,
+        ),
+        ("a = ReduceSum(tail, zero)", [0, 6, 12], False),
+        ("a = ReduceMean<axes=[0]>(tail)", [0, 5, 12], False),
+    ],
+)
+def test_embedding_bags_that_are_collected_in_a_list(last, offsets, is_shared):
+    text = f"""(int64[2,6] u, float[2,8] item) => (float[2,8] y) {{
+        ids = Reshape(u, flat)  found = Gather(table, ids)  empty = SequenceEmpty()
+        count, all = Loop<body = bag (int64 trip, bool go, int64 i, seq(float[1,8]) so_far)
+                => (bool again, int64 next, seq(float[1,8]) longer) {{
+            at = Reshape(i, flat)  at1 = Add(at, one)  at2 = Add(at, two)
+            s = Slice(offsets, at, at1)  e = Slice(offsets, at1, at2)  is_last = Equal(i, step)
+            pooled = If<then_branch = t () => (float[1,8] a) {{ tail = Slice(found, s, total)  {last} }},
+                else_branch = e () => (float[1,8] c) {{ some = Slice(found, s, e)  c = ReduceMean<axes=[0]>(some) }}
+            >(is_last)
+            longer = SequenceInsert(so_far, pooled)  next = Add(i, step)  again = Less(next, bags)
+        }}>("", yes, first, empty)
+        y = ConcatFromSequence<axis=0>(all) }}"""
+    parts = {"table": weights(20, 8), "offsets": offsets, "total": [12], "bags": 2, "yes": True}
+    result = broadcast(text, batches=[2], **parts)
+    assert ("listed_bags_as_rows" in result.rules) == is_shared
+
+
 def test_tiles_are_left_alone_without_the_option():
     text = "(float[1,8] u) => (float[4,8] y) { t = Tile(u, repeats)  y = Tanh(t) }"
     assert not rewrite(build(text, repeats=[4, 1]), only=["batch"]).rules
@@ -215,6 +245,7 @@ def test_fp16_pair_comes_first_and_is_checked():
     [
         (HEAD, {"samples": [{"u": weights(1, 8), "item": weights(4, 8)}]}),
         (HEAD.replace("N", "4"), {"samples": [{"u": weights(1, 8), "item": weights(4, 8)}]}),
+        (HEAD.replace("N", "4"), {"samples": [{"u": weights(2, 8), "item": weights(4, 8)}], "batch_size": 2}),
         (HEAD.replace("N", "?"), {"batch_size": 5}),
     ],
 )
