@@ -6,15 +6,19 @@ import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from onnxopt.errors import BadInput
 from onnxopt.graph.model import Model
 from onnxopt.graph.source import Source
 from onnxopt.job import Job
 from onnxopt.precision.base import Precision
-from onnxopt.precision.int8.evidence import Evidence, Judge, load_metric
-from onnxopt.precision.int8.findings import describe, headline
+from onnxopt.precision.half.regions import requested
+from onnxopt.precision.int8.evidence import Evidence
+from onnxopt.precision.int8.findings import describe, headline, withdrawn
 from onnxopt.precision.int8.grid import PER_CHANNEL_OPSET
+from onnxopt.precision.int8.judge import Judge, load_metric
+from onnxopt.precision.int8.replay import replay
 from onnxopt.precision.int8.search import Search
 from onnxopt.precision.int8.survey import Survey, survey
 from onnxopt.precision.int8.unit import Assignment
@@ -64,25 +68,32 @@ class Int8(Precision):
         if driver.limit is not None and len(history) >= driver.limit:
             return
         if history not in self._decisions:
-            self._decisions[history] = self._decide(driver.model)
+            self._decisions[history] = self._decide(driver)
         decision = self._decisions[history]
         driver.run_rules([decision.survey.rule(decision.assignment, driver.model)])
         for finding in decision.findings:
             driver.journal.tell(finding)
+        for finding in withdrawn(decision.assignment, driver.model):
+            driver.journal.tell(finding)
 
-    def _decide(self, model: Model) -> _Decision:
-        job, options = self.job, self.job.options
+    def _decide(self, driver: Driver) -> _Decision:
+        job, options, model = self.job, self.job.options, driver.model
         if model.opset < _OLDEST_OPSET:
             raise BadInput(
                 f"int8 needs opset {_OLDEST_OPSET}, and the model has {model.opset}. "
                 f"Add --opset {PER_CHANNEL_OPSET}."
             )
         evidence, deadline = self._evidence, time.monotonic() + _TIME_SHARE * options.tune_seconds
+        keep = requested(options.keep_fp32, model, driver.journal)
         job.progress("int8: calibrating")
-        bench = Workbench(job, model)
-        found = survey(job, bench.model, bench.file, evidence)
+        bench = Workbench(job, driver)
+        found = survey(job, bench.original.model, bench.file, evidence, keep)
         search = Search(bench, found, evidence, self._judge, deadline)
-        best = search.best()
+        best = (
+            search.best()
+            if options.plan is None
+            else replay(Path(options.plan), found, search, options.error_budget)
+        )
         findings = list(describe(found, search, best, options.error_budget))
         if best is not None and evidence.warning is not None:
             findings.append(headline("evidence", evidence.warning))

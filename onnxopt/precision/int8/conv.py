@@ -11,15 +11,18 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import first_input, kind
 from onnxopt.graph.values import Array, only_reader
-from onnxopt.precision.int8.calibration import Calibration
+from onnxopt.precision.int8.balance import Balance
+from onnxopt.precision.int8.calibration import Activation, Calibration
 from onnxopt.precision.int8.grid import Grid, search_grid, stored_as
 from onnxopt.precision.int8.regions import PICKING, Step
 from onnxopt.precision.int8.rounding import Rounded, round_weights
-from onnxopt.precision.int8.unit import Form, Unit, balancing, some
+from onnxopt.precision.int8.unit import Form, Unit, some
 from onnxopt.rewrite import Builder
 from onnxopt.rules.layer import Layer, as_layer
 
 _STRENGTHS = (0.5, 1.0)
+# The share of the noise that equalizing must get down to: always, and where it costs a pass over the data.
+_WORTH_THE_RISK, _WORTH_A_PASS = 0.6, 0.4
 # The accumulator has 32 bits, and the products need their share.
 _LARGEST_BIAS = 2.0**30
 
@@ -53,28 +56,53 @@ class Coding:
 
 
 def find_codings(steps: Sequence[Step], calibration: Calibration, headroom: float) -> dict[Value, Coding]:
-    def coding(value: Value, divisors: Array, ceiling: float = np.inf) -> Coding:
-        seen = calibration.activations[value, 1]
-        grid = search_grid(seen.rows / divisors, seen.peaks / divisors, seen.count, headroom, ceiling)
-        return Coding(grid, divisors)
+    makers = {step.result: step for step in steps}
+    takers: dict[Value, list[Step]] = {}
+    for step in steps:
+        for value in step.inputs:
+            takers.setdefault(value, []).append(step)
+
+    def best(value: Value) -> Coding:
+        seen, maker, reading = calibration.activations[value, 1], makers.get(value), takers.get(value, [])
+        ceiling = np.inf if maker is None else maker.ceiling
+        plain = Coding(search_grid(seen.rows, seen.peaks, seen.count, headroom, ceiling))
+        if ceiling < np.inf or len(reading) > 1 or not all(s.is_conv for s in (maker, *reading) if s):
+            return plain
+        reader = as_layer(reading[0].node) if reading else None
+        # Equalizing is free between two Convs, as each takes it into its weights. Elsewhere it costs a Mul.
+        is_free = maker is not None and reader is not None and only_reader(value) is reader.node
+        weights = np.ones(1) if reader is None else np.abs(reader.weights()).max((1, 3)).ravel()
+
+        def noise(coding: Coding) -> float:
+            if reader is None:
+                return _output_noise(seen, coding)
+            return _input_noise(reader, calibration.patches[reader], coding)
+
+        equalized = min(
+            (_equalized(seen, Balance(seen.peaks, weights, s), headroom) for s in _STRENGTHS), key=noise
+        )
+        return (
+            equalized
+            if noise(equalized) < (_WORTH_THE_RISK if is_free else _WORTH_A_PASS) * noise(plain)
+            else plain
+        )
 
     codings: dict[Value, Coding] = {}
-    convs, one = {step.node for step in steps if step.is_conv}, np.ones(1, np.float32)
     for step in steps:
-        codings |= {value: coding(value, one) for value in step.inputs if value not in codings}
-        if kind(step.node) in PICKING:
-            codings[step.result] = codings[step.inputs[0]]
-            continue
-        choices = [coding(step.result, one, step.ceiling)]
-        # Equalizing is free between two Convs, as each takes it into its weights.
-        reader = as_layer(only_reader(step.result))
-        if step.is_conv and step.ceiling == np.inf and reader is not None and reader.node in convs:
-            reach = np.abs(calibration.activations[step.result, 1].peaks).max(0)
-            weight = np.abs(reader.weights()).max((1, 3)).ravel()
-            choices += [coding(step.result, balancing(reach, weight, strength)) for strength in _STRENGTHS]
-            choices.sort(key=functools.partial(_input_noise, reader, calibration.patches[reader]))
-        codings[step.result] = choices[0]
+        codings |= {value: best(value) for value in step.inputs if value not in codings}
+        codings[step.result] = codings[step.inputs[0]] if kind(step.node) in PICKING else best(step.result)
     return codings
+
+
+def _equalized(seen: Activation, balance: Balance, headroom: float) -> Coding:
+    divisors = balance.divisors
+    grid = search_grid(seen.rows / divisors, seen.peaks / divisors, seen.count, headroom * balance.overshoot)
+    return Coding(grid, divisors)
+
+
+def _output_noise(seen: Activation, coding: Coding) -> float:
+    rows = some(seen.rows)
+    return float(np.square(coding.grid.snap(rows / coding.divisors) * coding.divisors - rows).mean())
 
 
 def _as_matrices(layer: Layer, patches: Array, divisors: Array) -> tuple[Array, Array]:
@@ -113,11 +141,10 @@ class Conv(Unit):
         self._patches, self._per_channel = calibration.patches[layer], per_channel
         self._input, self._output = codings[layer.x], codings[step.result]
         self._made = calibration.activations[step.result, 1]
-        results, divisors = self._made.rows, self._output.divisors
-        snapped = self._output.grid.snap(results / divisors) * divisors
+        results = self._made.rows
         # Noise goes in before the Relu, which lets only a share of it through.
         open_share = max(np.count_nonzero(results) / results.size, 0.05)
-        own = float(np.square(snapped - results).mean()) / open_share
+        own = _output_noise(self._made, self._output) / open_share
         self.noise = {Form.STATIC: _input_noise(layer, self._patches, self._input) + own}
         self.power = float(np.square(results).mean()) / open_share
 

@@ -15,6 +15,7 @@ from onnxopt.graph.cut import cut_out
 from onnxopt.graph.nodes import kind, upstream
 from onnxopt.graph.values import readers
 from onnxopt.precision.int8.conv import Conv
+from onnxopt.precision.int8.smoothing import FOLDED
 from onnxopt.precision.int8.survey import Survey
 from onnxopt.precision.int8.unit import Assignment, Form, Unit
 from onnxopt.precision.int8.workbench import Workbench
@@ -22,12 +23,20 @@ from onnxopt.rewrite import Builder
 from onnxopt.runtime.process import Feed, RunFailed, Runnable
 from onnxopt.runtime.profile import profile
 from onnxopt.runtime.timing import race
+from onnxopt.tuner.plan import ORIGINAL
 
 # Where nothing may be timed, a typical core stands in: what int8 saves on a multiply-add, and what it
 # costs to convert an element, in milliseconds.
 _PER_PRODUCT = 1.2e-8
 _PER_ELEMENT = 3e-7
-_PASSES = {Form.PER_TENSOR: 0.5, Form.SMOOTHED: 0.75, Form.PER_TOKEN: 1.5, Form.STATIC: 0.75}
+_PASSES = {
+    Form.PER_TENSOR: 0.5,
+    Form.SMOOTHED: 0.75,
+    Form.PER_TOKEN: 1.5,
+    Form.ROTATED: 2.5,
+    Form.ROTATED_PER_TOKEN: 3.25,
+    Form.STATIC: 0.75,
+}
 
 
 @dataclass(frozen=True)
@@ -85,7 +94,15 @@ def measured_costs(bench: Workbench, survey: Survey) -> Costs:
             known[key] = {}
     # On a small tensor the cost of calling a kernel is all that shows.
     largest = [rate for _, rate in sorted(rates)[len(rates) // 2 :]]
-    gains = {unit: known[_shape_of(unit)] for unit in survey.units}
+    # What the tuner gains on a layer that stays in fp32 is lost to int8.
+    forgone = {
+        each.node: max(0, each.milliseconds[ORIGINAL] - each.milliseconds[each.chosen or ""])
+        for each in reversed(bench.fp32_choices)
+    }
+    gains = {
+        unit: {form: gain - forgone.get(unit.name, 0) for form, gain in known[_shape_of(unit)].items()}
+        for unit in survey.units
+    }
     return Costs(survey, gains, statistics.median(largest or [_PER_ELEMENT]))
 
 
@@ -124,12 +141,11 @@ def _time_conv(bench: Workbench, unit: Unit) -> tuple[float, float]:
 
 def _entrants(bench: Workbench, unit: Unit, forms: Sequence[Form]) -> list[tuple[Runnable, Feed]]:
     """The unit cut out, in fp32 and then in each form."""
-    g = Builder(bench.context(bench.model), bench.model.graph, None)
+    g = Builder(bench.original.context, bench.original.model.graph, None)
     try:
         patches = [unit.build(g, unit.layers, form) for form in forms]
         own = {layer.node for layer in unit.layers}
         own |= {node for value in patches[0] if (node := value.producer())}
-        # A norm that a form takes its smoothing into is there in fp32 too, so no side is timed with it.
         sides = [list(patches[0]), *(list(patch.values()) for patch in patches)]
         return [_entrant(bench, unit, results, own) for results in sides]
     finally:
@@ -139,10 +155,11 @@ def _entrants(bench: Workbench, unit: Unit, forms: Sequence[Form]) -> list[tuple
 def _entrant(
     bench: Workbench, unit: Unit, results: Sequence[Value], own: Collection[object]
 ) -> tuple[Runnable, Feed]:
+    # A norm that has taken the smoothing in is there in fp32 too, so no side is timed with it.
     nodes = upstream(
-        results, lambda node: node in own or (node.graph is None and "folded" not in node.outputs[0].meta)
+        results, lambda node: node in own or (node.graph is None and FOLDED not in node.outputs[0].meta)
     )
-    cut = cut_out(bench.model, nodes, results)
+    cut = cut_out(bench.original.model, nodes, results)
     data = np.random.default_rng(0).random(unit.seen.shapes[0], np.float32)
     for info in cut.proto.graph.input:
         info.type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, data.shape))

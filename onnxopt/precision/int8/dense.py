@@ -4,69 +4,29 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from onnx_ir import Value
 
-from onnxopt.graph.nodes import input_at, kind, operand
-from onnxopt.graph.values import Array, constant, is_pinned, only_reader, readers
+from onnxopt.graph.nodes import kind, operand
+from onnxopt.graph.values import Array, constant, only_reader
+from onnxopt.precision.int8.balance import Balance
 from onnxopt.precision.int8.calibration import Activation
 from onnxopt.precision.int8.grid import Grid, stored_as
 from onnxopt.precision.int8.rounding import Rounded, round_blocks, round_weights
-from onnxopt.precision.int8.unit import Form, Unit, balancing, some
+from onnxopt.precision.int8.smoothing import Smoothing, can_rotate
+from onnxopt.precision.int8.unit import SOME, Form, Unit, some
 from onnxopt.rewrite import Builder
-from onnxopt.rules.affine import Affine, as_affine, chain_to
+from onnxopt.rules.affine import as_affine
 from onnxopt.rules.layer import Layer
 
 _PRODUCT = "com.microsoft.MatMulIntegerToFloat"
 _BLOCK = 128
+_UNSMOOTHED = (Form.PER_TENSOR, Form.BLOCKS)
 _STRENGTHS = (0.3, 0.5, 0.75)
-# The positions of the scale and the shift among the inputs.
-_NORMS = {"LayerNormalization": (1, 2), "com.microsoft.SkipLayerNormalization": (2, 3)}
 # Taking the channels' means out may cost a pass over the data, so it must cut the noise to this share.
 _WORTH_A_PASS = 0.8
 _TINY = 1e-12
-
-
-@dataclass(frozen=True, eq=False)
-class Smoothing:
-    """(x - centre) / divisors, which the weights and the bias make up for."""
-
-    centre: Array
-    divisors: Array
-
-    def __call__(self, x: Array) -> Array:
-        return np.asarray((x - self.centre) / self.divisors)
-
-    def build(self, g: Builder, layers: Sequence[Layer]) -> Value:
-        """It costs nothing where the norm before has no other reader."""
-        x, scale = layers[0].x, 1 / self.divisors
-        own = Affine(x, scale, -self.centre * scale)
-        is_private = not is_pinned(x) and set(readers(x)) == {layer.node for layer in layers}
-        if is_private and (norm := x.producer()) and kind(norm) in _NORMS and x is norm.outputs[0]:
-            gamma, beta = (input_at(norm, index) for index in _NORMS[kind(norm)])
-            gain, shift = constant(gamma), np.zeros_like(scale) if beta is None else constant(beta)
-            if (
-                len(norm.outputs) == 1
-                and gain is not None
-                and shift is not None
-                and gain.shape == scale.shape
-            ):
-                first, last = _NORMS[kind(norm)]
-                inputs = (*norm.inputs[:first], gain * scale, self(shift), *norm.inputs[last + 1 :])
-                return _folded(g.op(kind(norm), *inputs, like=norm))
-        if is_private and (chain := chain_to(x)).scales and (merged := chain.then(own).build(g)):
-            return _folded(merged)
-        smoothed = own.build(g)
-        assert smoothed is not None
-        return smoothed
-
-
-def _folded(value: Value) -> Value:
-    """Mark the value as one that takes the place of x at no cost."""
-    value.meta["folded"] = True
-    return value
 
 
 class Dense(Unit):
@@ -81,45 +41,54 @@ class Dense(Unit):
         super().__init__(layers, seen)
         self._headroom, self._per_channel = headroom, per_channel
         self._rounded = functools.cache(self._round)
-        rows, peaks = seen.rows, seen.peaks
+        rows = seen.rows
         self._mean, self._rows = rows.mean(0), some(rows)
-        self._weights = some(np.concatenate([_matrix(layer) for layer in layers]))
+        self._loudest = rows[np.argsort(np.abs(rows).max(1))[-SOME // 4 :]]
+        self._weights = some(np.concatenate([some(_matrix(layer)) for layer in layers]))
         self._results = self._rows @ self._weights.T
         self.power = self._mean_square(self._results)
-        zeros, largest = np.zeros_like(self._mean), np.abs(self._weights).max(0)
-        self._smoothings = dict.fromkeys(forms, Smoothing(zeros, zeros + 1))
-        for form in (form for form in forms if form not in (Form.PER_TENSOR, Form.BLOCKS)):
-            scaled, centred = (
-                min(
-                    (
-                        Smoothing(centre, balancing(np.abs(peaks - centre).max(0), largest, s))
-                        for s in _STRENGTHS
-                    ),
-                    key=functools.partial(self._estimate, form),
-                )
-                for centre in (zeros, self._mean)
-            )
-            is_worth_it = self._estimate(form, centred) < _WORTH_A_PASS * self._estimate(form, scaled)
-            self._smoothings[form] = centred if is_worth_it else scaled
-        self.noise = {form: self._estimate(form, self._smoothings[form]) for form in forms}
+        offered = [form for form in forms if can_rotate(layers[0]) or not form.rotates]
+        self._smoothings = {form: self._best_smoothing(form) for form in offered}
+        self.noise = {form: self._estimate(form, self._smoothings[form]) for form in offered}
 
     def result_shape(self, layer: Layer, sample: int) -> tuple[int, ...]:
         return (*self.seen.shapes[sample][:-1], layer.out_channels)
 
+    def _best_smoothing(self, form: Form) -> Smoothing:
+        zeros, largest = np.zeros_like(self._mean), np.abs(self._weights).max(0)
+        if form in _UNSMOOTHED:
+            return Smoothing(zeros, zeros + 1)
+        # Channels of one sign would all add up in the first channel of a rotated block.
+        signs = (
+            np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(zeros)) if form.rotates else 1
+        )
+
+        def best(centre: Array) -> tuple[float, Smoothing]:
+            balances = (Balance(self.seen.peaks - centre, largest, strength) for strength in _STRENGTHS)
+            tried = (
+                Smoothing(
+                    centre, signs * each.divisors, form.rotates, each.overshoot if form is Form.STATIC else 1
+                )
+                for each in balances
+            )
+            return min(((self._estimate(form, each), each) for each in tried), key=lambda pair: pair[0])
+
+        (scaled_noise, scaled), (centred_noise, centred) = best(zeros), best(self._mean)
+        return centred if centred_noise < _WORTH_A_PASS * scaled_noise else scaled
+
     def _estimate(self, form: Form, smoothing: Smoothing) -> float:
-        rows, weights = smoothing(self._rows), self._weights * smoothing.divisors
+        rows, weights = smoothing.rows(self._rows), smoothing.weights(self._weights)
         if form is Form.BLOCKS:
             seen, rounded = (
                 round_blocks(side, _BLOCK).values.reshape(len(side), -1)[:, : side.shape[1]]
                 for side in (rows, weights)
             )
-        else:
-            rounded = round_weights(weights[None], per_channel=self._per_channel).values[0]
-            grid = self._grid(form, smoothing)
-            steps = _token_steps(rows, grid.zero) / grid.scale if form is Form.PER_TOKEN else 1
-            seen = grid.snap(rows / steps) * steps
-        corrected = seen @ rounded.T + smoothing(self._mean) @ (weights - rounded).T
-        return self._mean_square(corrected - rows @ weights.T)
+            return self._mean_square(seen @ rounded.T - self._results)
+        rounded = round_weights(weights[None], per_channel=self._per_channel).values[0]
+        grid = self._grid(form, smoothing)
+        steps = _token_steps(rows, grid.zero) if form.is_per_token else 1
+        bias = smoothing.rows(self._mean) @ (weights - rounded).T + self._weights @ smoothing.centre
+        return self._mean_square((grid.snap(rows / steps) * steps) @ rounded.T + bias - self._results)
 
     def _mean_square(self, rows: Array) -> float:
         """A token with outsize results can bear an outsize error, as a norm will scale both down."""
@@ -127,24 +96,27 @@ class Dense(Unit):
         return float((np.square(rows).mean(1) * np.minimum(1, np.median(sizes) / sizes)).mean())
 
     def _grid(self, form: Form, smoothing: Smoothing) -> Grid:
-        """Of the dynamic forms, only that per token keeps anything of it: the zero point."""
-        if form is Form.PER_TOKEN:
-            rows = smoothing(self._rows)
+        """Of the dynamic forms, only those per token keep anything of it: the zero point."""
+        if form.is_per_token:
+            rows = smoothing.rows(self._rows)
             grid = Grid.spanning(np.median(rows.min(1)), np.median(rows.max(1)))
             return Grid(1, min(max(grid.zero, 8), 247))
-        peaks = smoothing(self.seen.peaks) * (self._headroom if form is Form.STATIC else 1)
-        return Grid.spanning(peaks.min(), peaks.max())
+        extremes = smoothing.rows(
+            np.concatenate([self._loudest, self._rows]) if form.rotates else self.seen.peaks
+        )
+        room = self._headroom * smoothing.overshoot if form is Form.STATIC else 1
+        return Grid.spanning(room * extremes.min(), room * extremes.max())
 
     def _round(self, index: int, form: Form) -> tuple[Rounded, Array]:
         """A layer's weights, and the bias that makes up for the centring and for their mean error."""
         exact, smoothing = _matrix(self.layers[index]), self._smoothings[form]
-        weights, rows = exact * smoothing.divisors, smoothing(self.seen.rows)
+        weights, rows = smoothing.weights(exact), smoothing.rows(self.seen.rows)
         rounded = round_weights(weights[None], rows[None], per_channel=self._per_channel)
         return rounded, exact @ smoothing.centre + (weights - rounded.values[0]) @ rows.mean(0)
 
     def build(self, g: Builder, layers: Sequence[Layer], form: Form) -> dict[Value, Value]:
         smoothing = self._smoothings[form]
-        x = layers[0].x if form in (Form.PER_TENSOR, Form.BLOCKS) else smoothing.build(g, layers)
+        x = layers[0].x if form in _UNSMOOTHED else smoothing.build(g, layers)
         operands = _quantized(g, x, form, self._grid(form, smoothing))
         replacements = {}
         for index, layer in enumerate(layers):
@@ -187,7 +159,7 @@ def _quantized(g: Builder, x: Value, form: Form, grid: Grid) -> Sequence[Value |
     """The integers of x, their scale and their zero point."""
     if form is Form.STATIC:
         return grid.quantize(g, x), *grid.operands
-    if form is not Form.PER_TOKEN:
+    if not form.is_per_token:
         return g.node("DynamicQuantizeLinear", x, outputs=3).outputs
     up = g.op("Mul", g.op("ReduceMax", x, axes=[-1]), 1 / (255 - grid.zero))
     down = g.op("Mul", g.op("ReduceMin", x, axes=[-1]), -1 / grid.zero)
@@ -202,7 +174,7 @@ def _product(
     if form is Form.STATIC:
         product = g.op("MatMul", g.op("DequantizeLinear", *operands), stored_as(g, weights, scale, axis=1))
         return g.op("Add", product, bias)
-    if form is Form.PER_TOKEN:  # The kernel would scale its own bias by the tokens' steps too.
+    if form.is_per_token:  # The kernel would scale its own bias by the tokens' steps too.
         return g.op("Add", g.op(_PRODUCT, integers, weights, step, scale, zero), bias)
     return g.op(_PRODUCT, integers, weights, step, scale, zero, None, bias)
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from onnxopt.graph.model import Model
 from onnxopt.graph.values import name_of
 from onnxopt.precision.int8.search import Point, Search
 from onnxopt.precision.int8.survey import Survey
 from onnxopt.precision.int8.unit import Assignment
 from onnxopt.rewrite.journal import Finding
+from onnxopt.rules.layer import as_layer
 
 LAYER = "int8 layer"
 
@@ -37,6 +39,16 @@ def describe(survey: Survey, search: Search, best: Point | None, budget: float) 
     steps = "; ".join(f"{point['speedup']:.2f}x at {point['needs']:.2g}" for point in points)
     text = f"Speed over fp32, by the --max-error that it needs: {steps}."
     yield Finding("int8 curve", "model", text, {"points": points, "budget": budget})
+
+
+def withdrawn(assignment: Assignment, model: Model) -> Iterator[Finding]:
+    """Corrects the account where a chosen layer is still in fp32, as after a rollback."""
+    floats = {name_of(node) for node in model.graph if as_layer(node)}
+    names = [name for unit in assignment for layer in unit.layers if (name := name_of(layer.node)) in floats]
+    yield from (Finding(LAYER, name, "fp32: its rewrite was withdrawn", {"form": "fp32"}) for name in names)
+    if names:
+        count = _count(assignment)
+        yield headline("result", f"Of {count} layers chosen for int8, {len(names)} had to stay in fp32.")
 
 
 def _count(assignment: Assignment) -> int:

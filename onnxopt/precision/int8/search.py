@@ -10,9 +10,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from onnxopt.graph.model import Model
 from onnxopt.graph.source import Source
 from onnxopt.precision.int8.costs import Costs, estimated_costs, measured_costs
-from onnxopt.precision.int8.evidence import Evidence, Judge, Score
+from onnxopt.precision.int8.evidence import Evidence
+from onnxopt.precision.int8.judge import Judge, Score
 from onnxopt.precision.int8.ladder import Rung, ladder
 from onnxopt.precision.int8.sensitivity import assumed_sensitivities, measured_sensitivities
 from onnxopt.precision.int8.survey import Survey
@@ -42,7 +44,7 @@ class Point:
     score: Score
     # The least budget under which it would be chosen.
     needs: float
-    # Over the fp32 model.
+    # Over the result that fp32 would give.
     speedup: Estimate | None
 
 
@@ -117,31 +119,29 @@ class Search:
         if known := next((point for point in self.points if point.assignment == assignment), None):
             return known
         self._job.progress(f"int8: trying {sum(len(unit.layers) for unit in assignment)} layers")
-        evidence, score, needs, speedup = self._evidence, Score(math.inf, math.inf), math.inf, None
-        with self._bench.variant(functools.partial(self._survey.rule, assignment)) as (file, model):
+        rule_for = functools.partial(self._survey.rule, assignment)
+        with self._bench.variant(rule_for, finished=True) as (file, model):
             try:
-                with contextlib.closing(
-                    self._judge.results(file, model, [*evidence.held_out, *evidence.calibration])
-                ) as results:
-                    score = self._judge.score(
-                        evidence.held_out, list(itertools.islice(results, len(evidence.held_out)))
-                    )
-                    needs = max(score.typical * evidence.margin, score.worst * _SLACK)
-                    # The samples that a model was fitted to can only speak against it.
-                    if needs <= self._budget:
-                        needs = max(
-                            needs, self._judge.score(evidence.calibration, list(results)).worst * _SLACK
-                        )
-                speedup = self._speedup(file)
+                point = Point(assignment, *self._errors(file, model), self._speedup(file))
             except RunFailed:
-                needs = math.inf
-        self.points.append(Point(assignment, score, needs, speedup))
-        return self.points[-1]
+                point = Point(assignment, Score(math.inf, math.inf), math.inf, None)
+        self.points.append(point)
+        return point
+
+    def _errors(self, file: Source, model: Model) -> tuple[Score, float]:
+        held_out, fitted, judge = self._evidence.held_out, self._evidence.calibration, self._judge
+        with contextlib.closing(judge.results(file, model, [*held_out, *fitted])) as results:
+            score = judge.score(held_out, list(itertools.islice(results, len(held_out))))
+            needs = max(score.typical * self._evidence.margin, score.worst * _SLACK)
+            # The samples that a model was fitted to can only speak against it.
+            if needs <= self._budget:
+                needs = max(needs, judge.score(fitted, list(results)).worst * _SLACK)
+        return score, needs
 
     def _speedup(self, file: Source) -> Estimate:
         job = self._job
         feed = job.reference.adapter.feed(job.reference.trials[0].feed)
-        entrants = [(runnable(self._bench.file), feed), (runnable(file), feed)]
+        entrants = [(runnable(self._bench.rival), feed), (runnable(file), feed)]
         times = race(job.runtime, entrants, job.options.threads, seconds=0.7, rounds=(5, 30))
         self._run_seconds = times.milliseconds(0).median / 1000
         return times.speedup(1)

@@ -15,7 +15,8 @@ from onnx_ir import Node, Value
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import FLOAT, Array, name_of
-from onnxopt.precision.int8.evidence import Evidence, Judge
+from onnxopt.precision.int8.evidence import Evidence
+from onnxopt.precision.int8.judge import Judge
 from onnxopt.precision.int8.unit import Unit
 from onnxopt.precision.int8.workbench import Workbench
 from onnxopt.rewrite import Builder, Outcome, Rule, Stage, op
@@ -27,6 +28,7 @@ from onnxopt.runtime.process import RunFailed
 _RUINOUS = 10.0
 # Rounded weights err alike at neighbouring positions, so pooling does not average all of the noise away.
 _SYSTEMATIC = 0.2
+_DOUBT = 0.3
 _TINY = 1e-30
 
 
@@ -47,7 +49,7 @@ def measured_sensitivities(
     names = {name_of(layer.node): name for layer, name in inlets.items()}
     squares = np.zeros(len(groups))
     with (
-        bench.variant(lambda model: _inlet_rule(model, names)) as (file, model),
+        bench.variant(lambda model: _inlet_rule(model, names), finished=False) as (file, model),
         job.runtime.session(
             runnable(file, find_probes(model, ())), optimized=True, threads=job.options.threads
         ) as session,
@@ -70,10 +72,14 @@ def measured_sensitivities(
                     squares[index] += min(judge.distance(wanted, session.run(quiet | noise)), _RUINOUS) ** 2
                 except RunFailed:  # The noise has changed a size.
                     squares[index] += _RUINOUS**2
-    for group, square in zip(groups, squares / len(trials), strict=True):
-        assumed = max(sum(found[unit] * _level(unit) for unit in group), _TINY)
-        found |= {unit: found[unit] * float(square) / assumed for unit in group}
-    return found
+    assumed = [max(sum(found[unit] * _level(unit) for unit in group), _TINY) for group in groups]
+    # With few outputs, one draw of noise may miss them by luck. So each unit is drawn to the median.
+    ratios = (squares / assumed + _DOUBT * np.median(squares / assumed) / len(trials)) / len(trials)
+    return {
+        unit: found[unit] * float(ratio)
+        for group, ratio in zip(groups, ratios, strict=True)
+        for unit in group
+    }
 
 
 def _level(unit: Unit) -> float:

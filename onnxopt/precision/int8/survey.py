@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnx_ir import Node, Value
@@ -23,7 +23,7 @@ from onnxopt.precision.int8.unit import Assignment, Form, Unit
 from onnxopt.rewrite import ANY_OP, Builder, Outcome, Rule, Stage, op
 from onnxopt.rules.layer import Layer, as_layer
 
-_DYNAMIC = (Form.PER_TENSOR, Form.SMOOTHED, Form.PER_TOKEN, Form.BLOCKS)
+_DYNAMIC = [form for form in Form if form is not Form.STATIC]
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,8 @@ class Survey:
         return Rule("quantize", "int8", equation, Stage.CONVERT, (op(ANY_OP, name="node"),), quantize)
 
 
-def survey(job: Job, model: Model, file: Source, evidence: Evidence) -> Survey:
-    asked = set(job.options.keep_fp32)
-    kept = {node for node in model.nodes() if asked & {kind(node), name_of(node), *name_of(node).split("+")}}
+def survey(job: Job, model: Model, file: Source, evidence: Evidence, keep: Collection[str]) -> Survey:
+    kept = {node for node in model.nodes() if node.name in keep}
     layers = [layer for node in model.nodes() if (layer := as_layer(node)) is not None]
     excluded = {
         name_of(layer.node): reason

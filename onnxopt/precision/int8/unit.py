@@ -23,8 +23,18 @@ class Form(enum.StrEnum):
     PER_TENSOR = "dynamic, a scale per tensor"
     SMOOTHED = "dynamic, smoothed, a scale per tensor"
     PER_TOKEN = "dynamic, smoothed, a scale per token"
+    ROTATED = "dynamic, smoothed and rotated, a scale per tensor"
+    ROTATED_PER_TOKEN = "dynamic, smoothed and rotated, a scale per token"
     BLOCKS = "block-wise MatMulNBits"
     STATIC = "static"
+
+    @property
+    def is_per_token(self) -> bool:
+        return self in (Form.PER_TOKEN, Form.ROTATED_PER_TOKEN)
+
+    @property
+    def rotates(self) -> bool:
+        return self in (Form.ROTATED, Form.ROTATED_PER_TOKEN)
 
 
 class Unit(abc.ABC):
@@ -50,13 +60,3 @@ Assignment: TypeAlias = dict[Unit, Form]
 
 def some(array: Array, axis: int = 0) -> Array:
     return array.take(np.linspace(0, array.shape[axis] - 1, min(SOME, array.shape[axis])).astype(int), axis)
-
-
-def balancing(reach: Array, weight: Array, strength: float) -> Array:
-    """Divisors for the channels of an activation, which move `strength` of their spread into the weights.
-
-    A channel that calibration found quiet may be loud on other inputs, so none is raised by much.
-    """
-    reach, weight = (np.maximum(size, 0.25 * size.mean() + 1e-12) for size in (reach, weight))
-    divisors = reach**strength / weight ** (1 - strength)
-    return np.asarray(divisors / np.median(divisors), np.float32)

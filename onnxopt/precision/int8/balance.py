@@ -1,0 +1,51 @@
+"""Evening out the channels of an activation, so that one grid suits them all."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxopt.graph.values import Array
+
+# What is assumed where one sample is all there is.
+_BLIND_OVERSHOOT = 2.0
+
+
+@dataclass(frozen=True)
+class Balance:
+    # [2 · sample, channel], as calibration saw them.
+    peaks: Array
+    # The largest weight that each channel meets.
+    weights: Array
+    # The share of the channels' spread that moves into the weights.
+    strength: float
+
+    @property
+    def divisors(self) -> Array:
+        return self._divisors(np.abs(self.peaks))
+
+    def _divisors(self, reach: Array) -> Array:
+        """A channel that calibration found quiet may be loud on other inputs, so none is raised by much."""
+        data, weights = (
+            np.maximum(size, 0.25 * size.mean() + 1e-12) for size in (reach.max(0), self.weights)
+        )
+        divisors = data**self.strength / weights ** (1 - self.strength)
+        return np.asarray(divisors / np.median(divisors), np.float32)
+
+    @property
+    def overshoot(self) -> float:
+        """How much more room a fixed grid needs once the channels are balanced.
+
+        Each sample in turn plays the unseen input to divisors that are fitted to the others.
+        """
+        reach = np.abs(self.peaks).reshape(-1, 2, self.peaks.shape[1]).max(1) + 1e-12
+        if len(reach) == 1:
+            return _BLIND_OVERSHOOT
+        balanced, plain = 1.0, 1.0
+        for index, unseen in enumerate(reach):
+            others = np.delete(reach, index, 0)
+            divisors = self._divisors(others)
+            balanced = max(balanced, float((unseen / divisors).max() / (others / divisors).max()))
+            plain = max(plain, float(unseen.max() / others.max()))
+        return max(1.0, balanced / plain**0.5)
