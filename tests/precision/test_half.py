@@ -184,6 +184,16 @@ def test_tiny_bias_is_no_hazard():
     assert not kept(convert(model("(float[N,4] x) => (float[N,4] y) { a = Add(x, b)  y = Tanh(a) }", b=1e-9)))
 
 
+def test_filters_before_the_log_of_a_spectrum_stay_fp32():
+    text = """(float[N,40] x) => (float[N,40] y) {
+        a = Tanh(x)  f = MatMul(a, w)  p = Mul(f, f)  mel = MatMul(p, bands)  l = Log(mel)  y = Neg(l)
+    }"""
+    before = model(text, w=weights(40, 40), bands=np.abs(weights(40, 40)))
+    assert kept(convert(before)) == dict.fromkeys(
+        ["a", "f", "p", "mel"], "the Log of a spectrum magnifies rounding"
+    )
+
+
 def test_float_from_a_shape_stays_fp32():
     text = """(float[N] x) => (float[1] y) {
         a = Abs(x)  n = Shape(a)  f = Cast<to=1>(n)  total = ReduceSum(a)  mean = Div(total, f)  y = Neg(mean)

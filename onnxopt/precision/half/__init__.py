@@ -60,7 +60,6 @@ class Half(Precision):
                 "--keep-fp32, or try --precision fp16-weights."
             )
         driver.run_rules([rule])
-        driver.model.graph.sort()
         if (fault := journal.faults.get(rule.name)) is not None:
             raise CheckFailed(f"The conversion to fp16 failed, which is a bug in onnxopt: {fault.reason}")
         for finding in findings(kept, plan, outcome):

@@ -73,6 +73,9 @@ def find_guards(flow: Flow, measured: Mapping[str, float], requested: Collection
         ):
             assert total is not None
             guards.keep(total, scales[step.inputs[1]])
+    for value, reason in hazards.spectra().items():
+        for step in flow.makers.get(value, ()):
+            guards.keep(step.node, reason)
     values = dict.fromkeys((*flow.makers, *flow.readers))
     keep_all_that_touch({v: reason for v in values if (reason := _out_of_range(v, measured))})
     return guards

@@ -22,6 +22,7 @@ _ARITHMETIC = MOVES | {"Abs", "Add", "Cast", "Clip", "Max", "Mean", "Min", "Mul"
 # One extreme input gives an extreme result. Softmax, a comparison or a MatMul ends a mask's way.
 _CARRY_MASKS = _ARITHMETIC | {"ReduceMax", "ReduceMin"}
 _CARRY_SCALES = _ARITHMETIC | _SUMS | {"Ceil", "Div", "Floor", "Pow", "Range", "Reciprocal", "Round", "Sqrt"}
+_FILTERS = frozenset({"Conv", "DFT", "Einsum", "Gemm", "MatMul", "STFT"})
 # The input at which a zero does harm.
 _SINGULAR = {"Div": 1, "Log": 0, "Mod": 1, "Pow": 0, "Reciprocal": 0, "ReduceLogSum": 0, "Sqrt": 0}
 # Inputs that are positions, though they are floats.
@@ -129,6 +130,20 @@ class Hazards:
                 elif step.inputs[0].dtype in _WIDE_INTEGERS and not is_flag:
                     yield result, "a float comes from an integer, and half counts exactly only to 2048"
 
+    def spectra(self) -> Marks:
+        """The filters and squares before a Log, which magnifies what rounding leaks into quiet bands.
+
+        Noise has no quiet bands, so generated inputs do not show this.
+        """
+        flow, passing = self.flow, _CARRY_SCALES | _FILTERS
+        logs = {step.inputs[0]: "" for step in flow.steps if step.kind == "Log"}
+        powers = flow.backward(logs, lambda step: step.kind in passing and not _makes_power(step.node))
+        reason = "the Log of a spectrum magnifies rounding"
+        squares = {v: reason for v in powers if (node := v.producer()) is not None and _makes_power(node)}
+        after = flow.forward(squares, lambda step, _: any(value in powers for value in step.outputs))
+        linear = MOVES | _FILTERS | {"Add", "Mul", "Neg", "Sub"}
+        return after | flow.backward(squares, lambda step: step.kind in linear or step.outputs[0] in squares)
+
     def indices(self) -> Marks:
         """The floats that become positions, back to the layer that made them.
 
@@ -163,6 +178,14 @@ def _is_square(node: Node) -> bool:
     if kind(node) == "Mul":
         return first_input(node) is node.inputs[1]
     return kind(node) == "Pow" and (scalar(node.inputs[1]) or 0) >= 2
+
+
+def _makes_power(node: Node) -> bool:
+    """The square of a magnitude only restores a power that was made earlier."""
+    source = first_input(node).producer() if _is_square(node) else None
+    while source is not None and kind(source) in MOVES:
+        source = first_input(source).producer()
+    return _is_square(node) and kind(source) != "Sqrt"
 
 
 def _is_integer(value: Value) -> bool:

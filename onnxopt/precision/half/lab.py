@@ -100,7 +100,6 @@ class Lab:
         """The error of the converted model as this runtime computes it, which rounds in fewer places."""
         model, job = load(self._source), self._job
         Driver(Context(model, job.options, job.runtime.evaluate), ()).run_rules([conversion(plan)])
-        model.graph.sort()
         source = Source(write(model, self._folder / "half.onnx")[-1])
         probes = find_probes(model, self._deciding)
         errors = self._errors(_probed(source, probes), self.trials)

@@ -19,17 +19,17 @@ from onnxopt.precision.half.plan import Item, Plan, Planner
 _ACCEPTED = 0.8
 _AIM = 0.5
 # Below this share, it is safe to take it that the runtime's own way of computing half fits too.
-_BEYOND_DOUBT = 0.25
+_BEYOND_DOUBT = 0.35
 _TIGHTENINGS = 3
 # The runs that a search may take, and the elements that they may compute in all.
-_FEWEST_RUNS, _MOST_RUNS, _MOST_ELEMENTS = 10, 80, 6e9
+_FEWEST_RUNS, _MOST_RUNS, _MOST_ELEMENTS = 10, 60, 5e9
 _MOST_WITNESSES = 3
 # A stretch that costs less than this is kept whole: parts of it would only need more Casts.
 _NEGLIGIBLE = 0.025
 # An overflow counts as this error.
 _WORST = 10.0
 # What it costs to keep something in fp32: a layer against a light node, and all weights against all nodes.
-_LAYER_COST, _WEIGHTS_COST = 10, 4
+_LAYER_COST, _WEIGHTS_COST = 10, 8
 _LAYERS = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"})
 
 
