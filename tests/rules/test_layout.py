@@ -156,6 +156,12 @@ def test_interpolation_is_not_moved_off_the_last_axes():
     assert result.ops == ["Transpose", "Resize", "Transpose"]
 
 
+@pytest.mark.parametrize("maximum", ["GlobalMaxPool", "ReduceMax<axes=[2,3]>"])
+def test_maximum_stays_on_the_last_axes(maximum):
+    text = f"(float[N,H,W,4] x) => (float[N,4,1,1] y) {{ a = {FIRST}(x)  y = {maximum}(a) }}"
+    assert check(text, options=ALONE).ops[0] == "Transpose"
+
+
 def test_no_transpose_is_traded_for_two():
     text = f"(float[N,H,W,4] p, float[N,H,W,4] q) => (float[N,4,H,W] y) {{ s = Add(p, q)  y = {FIRST}(s) }}"
     check(text, becomes=["Add", "Transpose"])

@@ -99,12 +99,19 @@ class Cluster:
         return gone
 
 
-def grow(graph: Graph, seed: Value, perm: Perm) -> Cluster:
-    """Everything that is joined to the value by ops that can take the layout."""
+def grow(graph: Graph, seed: Value, perm: Perm, known: dict[Value, Cluster | None]) -> Cluster | None:
+    """Everything that is joined to the value by ops that can take the layout.
+
+    `known` gathers the values that have been walked. A walk that meets one gives None, so that a cluster is
+    judged once, however many Transposes surround it.
+    """
     members: dict[Node, None] = {}
     seen, pending = {seed}, [seed]
     while pending:
         value = pending.pop()
+        if value in known:
+            return None
+        known[value] = None
         for node in (value.producer(), *readers(value)):
             if node is None or node in members or node.graph is not graph or obstacle(node, perm):
                 continue
@@ -115,4 +122,6 @@ def grow(graph: Graph, seed: Value, perm: Perm) -> Cluster:
                 seen.update(linked)
     outputs = (value for node in members for value in node.outputs)
     ordered = upstream(outputs, lambda node: node in members or axes_of(node) is not None)
-    return Cluster(graph, perm, {node: None for node in ordered if node in members})
+    cluster = Cluster(graph, perm, {node: None for node in ordered if node in members})
+    known.update({value: cluster for value in seen if not is_weight(value)})
+    return cluster

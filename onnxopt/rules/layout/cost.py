@@ -31,6 +31,7 @@ class Saving(NamedTuple):
 
 
 NOTHING = Saving(0, 0, 0)
+_LOSS = Saving(-math.inf, 0, 0)
 
 
 class Sizes:
@@ -83,10 +84,12 @@ def saving(cluster: Cluster) -> Saving:
     old = [node for node in cluster.vanishing if not _exists(cluster, view_by(node))]
     new = [view for view in dict.fromkeys(_wanted(cluster)) if _steps(view) and not _exists(cluster, view)]
     if _splits_quantized_op(cluster):
-        return Saving(-math.inf, 0, 0)
+        return _LOSS
     before = [first_input(node) for node in old if _copies(node)]
     after = [view.source for view in new if moves_data(view.axes)]
     after += [first_input(node) for node in cluster.nodes for _ in range(extra_passes(node, cluster.perm))]
+    if after and not before:
+        return _LOSS
     old_wedges = sum(_after_layer(first_input(node)) + _before_layer(node.outputs[0]) for node in old)
     new_wedges = sum(_after_layer(view.source) for view in new)
     new_wedges += sum(_before_layer(value) for value, view in cluster.exits.items() if _steps(view))

@@ -40,7 +40,6 @@ from onnxopt.rules.layout.views import Perm, inverse, to_channels_first
 
 _ARG_REDUCTIONS = frozenset({"ArgMax", "ArgMin"})
 _ALONG_AN_AXIS = SOFTMAXES | _ARG_REDUCTIONS | {"Concat", "Gather", "LpNormalization", "Split"}
-_POOL_AS_REDUCTION = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
 # The operands that hold an entry for each axis, or two halves that do, unless `axes` says otherwise.
 _BY_AXIS = {
     "Pad": ("pads",),
@@ -49,7 +48,7 @@ _BY_AXIS = {
     "Upsample": ("scales",),
 }
 _KNOWN = UNARY | BROADCASTING | REDUCTIONS | QUANTIZE | DEQUANTIZE | _ALONG_AN_AXIS
-_KNOWN |= {*_BY_AXIS, *_POOL_AS_REDUCTION, "BatchNormalization", "Shape", "Slice"}
+_KNOWN |= {*_BY_AXIS, "BatchNormalization", "GlobalAveragePool", "Shape", "Slice"}
 _KNOWN |= QUANTIZED_UNARY | QUANTIZED_BINARY | SHUFFLES
 
 
@@ -100,6 +99,10 @@ def extra_passes(node: Node, perm: Perm) -> int:
     op, last = kind(node), len(perm) - 1
     if perm[last] == last:
         return 0
+    if op in ("ReduceMax", "ReduceMin"):
+        # Their kernels are many times slower unless the last axis is among those reduced.
+        axes = _named_axes(node, len(perm))
+        return 8 * (last in axes and perm[last] not in axes)
     if op in SOFTMAXES | REDUCTIONS | _ARG_REDUCTIONS | {"LpNormalization"}:
         # A Softmax transposes its data there and back. A reduction may be part of a norm that runs fused.
         return (2 if op in SOFTMAXES else 3) * (_named_axes(node, len(perm)) == [last])
@@ -127,8 +130,8 @@ def convert(g: Builder, node: Node, data: list[Value], perm: Perm) -> list[Value
     if op == "Shape":
         wanted = place[operand(node, "start", 0) : operand(node, "end")]
         return [g.op("Gather", g.op("Shape", data[0]), np.array(wanted, np.int64), axis=0)]
-    if op in _POOL_AS_REDUCTION:
-        return [g.op(_POOL_AS_REDUCTION[op], data[0], like=node, axes=sorted(place[2:]))]
+    if op == "GlobalAveragePool":
+        return [g.op("ReduceMean", data[0], like=node, axes=sorted(place[2:]))]
     if op == "BatchNormalization":
         scale, shift = (array[None].transpose(perm) for array in _scale_and_shift(node) or ())
         return [g.op("Add", g.op("Mul", data[0], scale), shift, like=node)]

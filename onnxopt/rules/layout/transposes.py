@@ -36,24 +36,17 @@ def convert_layout(g: Builder, node: Node) -> Outcome:
     if not chain:
         return None
     for seed, perm in ((result, view.backward), (view.source, view.forward)):
-        if perm == tuple(sorted(perm)) or _was_judged(g, seed, perm):
-            continue
-        whole = grow(g.graph, seed, perm)
-        g.memo.update({("layout", v, perm): whole for member in whole.nodes for v in _touched(member)})
-        if whole.nodes:
+        whole = None if perm == tuple(sorted(perm)) else grow(g.graph, seed, perm, _known(g, perm))
+        if whole is not None and whole.nodes:
             gain, best = max(((saving(part), part) for part in _parts(whole)), key=lambda pair: pair[0])
             if gain > NOTHING:
                 return _rewrite(g, best)
     return _explanation(g, node, view)
 
 
-def _touched(node: Node) -> list[Value]:
-    return [*data_inputs(node), *node.outputs]
-
-
-def _was_judged(g: Builder, seed: Value, perm: Perm) -> bool:
-    """A cluster is judged once in a sweep, however many Transposes surround it."""
-    return ("layout", seed, perm) in g.memo
+def _known(g: Builder, perm: Perm) -> dict[Value, Cluster | None]:
+    known: dict[Value, Cluster | None] = g.memo.setdefault(("layout", perm), {})
+    return known
 
 
 def _parts(whole: Cluster) -> Iterator[Cluster]:
@@ -136,8 +129,9 @@ def _explanation(g: Builder, node: Node, view: View) -> Declined | None:
         return None
     seed = view.source if perm == first else node.outputs[0]
     if ("blocker", seed) not in g.memo:
-        cluster: Cluster | None = g.memo.get(("layout", seed, first))
-        values = [seed, *(v for member in (cluster.nodes if cluster else ()) for v in _touched(member))]
+        cluster = _known(g, first).get(seed)
+        members = cluster.nodes if cluster else {}
+        values = [seed, *(value for member in members for value in (*data_inputs(member), *member.outputs))]
         values = [value for value in values if rank(value) == count and not is_weight(value)]
         g.memo.update(
             dict.fromkeys((("blocker", value) for value in [seed, *values]), _blocker(values, first))
