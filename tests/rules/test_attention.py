@@ -216,6 +216,16 @@ def test_skip_norm(norm, fused, outputs):
     check(text, **CONSTANTS, eps=0.1, choose={"skip_norm": ""}, becomes=["Relu", fused])
 
 
+@pytest.mark.parametrize("options", [{}, ORT])
+def test_skip_before_a_norm_becomes_a_sum(options):
+    def layer(norm):
+        text = f"(float[N,3,16] x) => (float[N,3,16] y) {{ h = Relu(x) b = Add(h, bq) a = Add(x, b) {norm} }}"
+        return check(text, **CONSTANTS, options=options).ops
+
+    assert layer("y = LayerNormalization(a, bk)") == ["Relu", "Sum", "LayerNormalization"]
+    assert layer("y = Tanh(a)") == ["Relu", "Add", "Add", "Tanh"]
+
+
 def test_skip_that_may_be_broadcast_stays():
     text = "(float[N,3,16] x, float[M,3,16] h) => (float[?,3,16] y) { a = Add(x, h) y = LayerNormalization(a, bk) }"
     check(text, **CONSTANTS, choose={"skip_norm": ""}, sizes=[{"N": 1, "M": 2}], declines="may be broadcast")

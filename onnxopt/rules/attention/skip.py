@@ -1,13 +1,13 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx_ir import Node
+from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import given_inputs, kind
-from onnxopt.graph.values import FLOAT, dims, is_pinned, only_reader, rank, readers
+from onnxopt.graph.values import FLOAT, dims, is_constant, is_pinned, only_reader, rank, readers
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
-from onnxopt.rules.attention.heads import as_biased
-from onnxopt.rules.recognition.moments import NORMS, ROOTS, norms_at
+from onnxopt.rules.attention.heads import Biased, as_biased
+from onnxopt.rules.recognition.moments import NORMS, ROOTS, norms_at, reduced_axes
 
 
 @rule(op(ROOTS | NORMS, name="core"), stage=Stage.CHOICE)
@@ -22,10 +22,9 @@ def skip_norm(g: Builder, core: Node) -> Outcome:
         scale, shift = (array.astype(np.float32) for array in parameters)
         if shift.any() and not norm.is_centred:
             continue
-        x, skip = sorted(given_inputs(add), key=lambda v: as_biased(v) is None or only_reader(v) is not add)
+        x, skip, biased = _terms(add)
         if not dims(x) == dims(skip) == dims(norm.x):
             return Declined("one of the two may be broadcast, which the kernel gets wrong")
-        biased = as_biased(x) if only_reader(x) is add and x is not skip else None
         x, bias = (biased.x, biased.bias) if biased else (x, None)
         needs_sum = is_pinned(norm.x) or any(reader not in norm.nodes for reader in readers(norm.x))
         op_type = "SkipLayerNormalization" if norm.is_centred else "SkipSimplifiedLayerNormalization"
@@ -45,3 +44,45 @@ def skip_norm(g: Builder, core: Node) -> Outcome:
         sums = {norm.x: fused.outputs[3]} if needs_sum else {}
         return g.replace_values({norm.result: fused.outputs[0], **sums})
     return None
+
+
+@rule(op("Add", name="add"), stage=Stage.FUSE)
+def unfused_skip(g: Builder, add: Node) -> Outcome:
+    """(x + b) + skip = Sum(x, b, skip), before a LayerNormalization.
+
+    Wherever ONNX Runtime can see that x and skip have equal dims, as it can once shape arithmetic is gone, it
+    fuses an Add into SkipLayerNormalization at load. That kernel can be several times slower than the ops
+    that it stands for. The runtime leaves a Sum alone, and `skip_norm` has fused what measured faster.
+    """
+    return _as_sum(g, add)
+
+
+@rule(op("Add", name="add"), stage=Stage.RESTRUCTURE)
+def skip_as_sum(g: Builder, add: Node) -> Outcome:
+    """(x + b) + skip = Sum(x, b, skip), before a LayerNormalization, for the portable target in float32."""
+    return _as_sum(g, add) if (g.options.target, g.options.precision) == ("portable", "fp32") else None
+
+
+def _as_sum(g: Builder, add: Node) -> Outcome:
+    result, terms = add.outputs[0], given_inputs(add)
+    if g.opset < 8 or result.dtype != FLOAT or any(rank(term) != 3 or is_constant(term) for term in terms):
+        return None
+    if not any(map(_starts_layer_norm, readers(result))):
+        return None
+    x, skip, biased = _terms(add)
+    return g.replace(g.op("Sum", x, skip) if biased is None else g.op("Sum", biased.x, biased.bias, skip))
+
+
+def _starts_layer_norm(node: Node) -> bool:
+    if kind(node) == "ReduceMean":
+        return reduced_axes(node) == (2,) and any(kind(each) == "Sub" for each in readers(node.outputs[0]))
+    return kind(node) == "LayerNormalization"
+
+
+def _terms(add: Node) -> tuple[Value, Value, Biased | None]:
+    """The two terms, and the parts of the first if it ends in a bias that nothing else needs."""
+    a, b = given_inputs(add)
+    for x, skip in ((a, b), (b, a)):
+        if x is not skip and only_reader(x) is add and (biased := as_biased(x)) is not None:
+            return x, skip, biased
+    return a, b, None
