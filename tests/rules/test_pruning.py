@@ -142,3 +142,11 @@ def test_share_of_zeros_is_reported():
     finding = chain("m = Relu(a)").journal.findings["zero weights", "a"]
     assert finding.data == {"weights": 18, "zeros": 6, "channels": 6, "dead_channels": 2}
     assert not chain("m = Relu(a)", w=weights(6, 3, 1, 1)).journal.findings
+
+
+def test_channels_that_pass_a_depthwise_conv_as_its_batch():
+    text = """(float[2,2,2,3] x) => (float[2,2,2,5] y) {
+        a = MatMul(x, w)  t = Transpose<perm=[3,1,2,0]>(a)  c = Conv<group=2>(t, d, b)
+        r = Transpose<perm=[3,1,2,0]>(c)  y = MatMul(r, v) }"""
+    parts = {"d": weights(2, 1, 1, 1), "b": weights(2), "v": weights(2, 5)}
+    assert not check(text, w=pruned(3, 2, columns=[0]), options=ALONE, **parts).rules

@@ -52,7 +52,7 @@ def _after(g: Builder, cluster: ChannelCluster, node: Node, found: dict[Value, A
     op, result, level = kind(node), node.outputs[0], cluster.carry(node, found)
     if cluster.joins(node) or (op in _KEEPING and cluster.sources(node) == [node.inputs[0]]):
         return level
-    if (layer := as_layer(node)) is not None and layer.groups > 1:
+    if (layer := as_layer(node)) is not None and layer.groups > 1 and cluster.axes[result] == 1:
         return _after_layer(layer, level)
     affine = as_affine(node)
     if vectors := affine and affine.along(cluster.axes[result] - (rank(result) or 0), len(level)):
