@@ -5,14 +5,18 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from onnxopt.graph.source import Source
 from onnxopt.job import Job
-from onnxopt.report.data import Memory, Profile, by_op
+from onnxopt.proof import Attempt
+from onnxopt.report.data import Memory, Profile, Timing, by_op
 from onnxopt.runtime.memory import peak_megabytes
 from onnxopt.runtime.probes import runnable
 from onnxopt.runtime.process import Feed, RunFailed, Runnable
 from onnxopt.runtime.profile import profile
 from onnxopt.runtime.timing import Race, race
+
+_PROFILE_MILLISECONDS = 500
+_MOST_RUNS = 15
+_MOST_EVENTS = 20_000
 
 
 @dataclass
@@ -20,13 +24,16 @@ class Contest:
     """For two models that have been timed, and so are known to run."""
 
     job: Job
-    result: Source
+    attempt: Attempt
 
     @functools.cached_property
     def _entrants(self) -> list[tuple[Runnable, Feed]]:
         reference = self.job.reference
         feed = reference.trials[0].feed
-        return [(runnable(self.job.source), feed), (runnable(self.result), reference.adapter.feed(feed))]
+        return [
+            (runnable(self.job.source), feed),
+            (runnable(self.attempt.file), reference.adapter.feed(feed)),
+        ]
 
     def race(self) -> Race:
         self.job.progress("Timing again, for --min-speedup")
@@ -41,15 +48,19 @@ class Contest:
             return None
         return Memory(*peaks) if any(peaks) else None
 
-    def profile(self, runs: int) -> Profile | None:
+    def profile(self, timing: Timing, nodes: int) -> Profile | None:
         self.job.progress("Profiling")
-        runtime, threads = self.job.runtime, self.job.options.threads
+        latencies = timing.before_ms.median, timing.after_ms.median
         try:
-            return Profile(*(by_op(profile(runtime, *entrant, threads, runs)) for entrant in self._entrants))
+            return Profile(
+                *(self._split(ms, *each, nodes) for ms, each in zip(latencies, self._entrants, strict=True))
+            )
         except RunFailed:
             return None
 
-
-def profile_runs(nodes: int, milliseconds: float) -> int:
-    """Enough for a steady median, as far as half a second and a profile of 20,000 events allow."""
-    return max(1, min(15, 20_000 // (nodes + 1), max(3, int(500 / milliseconds))))
+    def _split(self, milliseconds: float, model: Runnable, feed: Feed, nodes: int) -> dict[str, float]:
+        """The profiler slows each op and does not run the models in turns, so only its shares are used."""
+        runs = min(_MOST_RUNS, _MOST_EVENTS // (nodes + 1), max(3, int(_PROFILE_MILLISECONDS / milliseconds)))
+        times = by_op(profile(self.job.runtime, model, feed, self.job.options.threads, max(1, runs)))
+        total = sum(times.values()) or 1.0
+        return {op: milliseconds * time / total for op, time in times.items()}

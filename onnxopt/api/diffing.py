@@ -161,8 +161,7 @@ class _Matcher:
                 yield f"{name} {was} -> {now}"
         for index, (one, other) in enumerate(itertools.zip_longest(old.inputs, new.inputs)):
             if self._identity(one) != self._identity(other):
-                was, now = (name_of(value) if value is not None else "none" for value in (one, other))
-                yield f"input {index} {was} " + ("has other contents" if was == now else f"-> {now}")
+                yield f"input {index} {_rewiring(one, other)}"
         was_out, now_out = ([v.name for v in node.outputs if v.is_graph_output()] for node in (old, new))
         if was_out != now_out and old.graph is self._a.graph:
             yield f"graph outputs {was_out} -> {now_out}"
@@ -180,6 +179,15 @@ class _Matcher:
         return Changes(
             only_in(a, b), only_in(b, a), [Item(name, _distance(a[name], b[name])) for name in changed]
         )
+
+
+def _rewiring(old: Value | None, new: Value | None) -> str:
+    was, now = ("none" if value is None else name_of(value) for value in (old, new))
+    if was != now:
+        return f"{was} -> {now}"
+    if is_constant(new):
+        return f"{was} has other contents" if is_constant(old) else f"{was} is now a constant"
+    return f"{was} has another source"
 
 
 def _attributes(node: Node) -> dict[str, str]:

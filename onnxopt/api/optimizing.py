@@ -14,7 +14,7 @@ from typing import Any
 import onnx
 
 from onnxopt.api.arguments import ModelLike, Paths, open_job, options_of, paths_of, silently
-from onnxopt.api.contest import Contest, profile_runs
+from onnxopt.api.contest import Contest
 from onnxopt.api.gate import GateFailed, judge
 from onnxopt.errors import BadInput
 from onnxopt.graph.model import Model
@@ -25,7 +25,7 @@ from onnxopt.options import Options, StrPath
 from onnxopt.pipeline import Pipeline
 from onnxopt.proof import Attempt, Proof
 from onnxopt.report.compatibility import oldest_runtime
-from onnxopt.report.data import Check, Environment, Report, Summary, Timing
+from onnxopt.report.data import Check, Environment, Report, Summary
 from onnxopt.report.files import check_report_path, write_report
 from onnxopt.report.hints import hints
 from onnxopt.rules import catalog, select
@@ -76,15 +76,12 @@ def optimize(
     with open_job(model, settings, custom_ops, progress, rules) as job:
         _check_files(job, output, report_files)
         attempt, report = _prove(job)
-        if report.timing is not None:
-            contest = Contest(job, attempt.file)
-            report = _measured(report, report.timing, contest, in_full=profile or bool(report_files))
+        contest = Contest(job, attempt)
         if min_speedup is not None:
-            gate, timing = judge(min_speedup, report.timing, lambda: contest.race())
-            report, destination = (
-                replace(report, gate=gate, timing=timing),
-                destination if gate.passed else None,
-            )
+            gate, timing = judge(min_speedup, report.timing, contest.race)
+            report = replace(report, gate=gate, timing=timing)
+            destination = destination if gate.passed else None
+        report = _measured(report, contest, in_full=profile or bool(report_files))
         progress("Saving")
         size = (
             total_bytes(attempt.model)
@@ -141,17 +138,15 @@ def _prove(job: Job) -> tuple[Attempt, Report]:
     )
 
 
-def _measured(report: Report, timing: Timing, contest: Contest, *, in_full: bool) -> Report:
+def _measured(report: Report, contest: Contest, *, in_full: bool) -> Report:
     """Each measurement loads both models again. A tuner's choice may cost memory, so that is always told."""
-    has_chosen = report.tuning is not None and any(
-        each.chosen is not None for each in report.tuning.decisions
-    )
+    if report.timing is None:
+        return report
+    decisions = report.tuning.decisions if report.tuning else []
     return replace(
         report,
-        memory=contest.memory() if in_full or has_chosen else None,
-        profile=contest.profile(profile_runs(report.before.nodes, timing.before_ms.median))
-        if in_full
-        else None,
+        memory=contest.memory() if in_full or any(each.chosen is not None for each in decisions) else None,
+        profile=contest.profile(report.timing, report.before.nodes) if in_full else None,
     )
 
 

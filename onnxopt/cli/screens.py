@@ -144,10 +144,11 @@ def inspection(result: Inspection, verbose: bool) -> RenderableType:
 def _flops(result: Inspection) -> str:
     if (flops := result.flops) is None:
         return f"unknown, as the model does not run: {result.failure}"
-    left_out = f", without {words.counted(flops.uncounted, 'node')} that cannot be counted" * bool(
-        flops.uncounted
-    )
-    return f"{words.scaled(flops.total)} at {words.shapes(result.shapes or {})}{left_out}"
+    total = f"{words.scaled(flops.total)} at {words.shapes(result.shapes or {})}"
+    if not flops.uncounted:
+        return total
+    left_out = f"{words.counted(flops.uncounted, 'heavy node')} in subgraphs or with no formula"
+    return f"{total}, not counting {left_out}" if flops.total else f"unknown: there are only {left_out}"
 
 
 def rule_list(rules: Sequence[RuleInfo]) -> RenderableType:

@@ -80,11 +80,17 @@ class _Curve:
 
     @property
     def most_error(self) -> float:
-        return 1.1 * max(self.budget, *(error for error, _ in self.points)) or 1.0
+        return _axis_end(max(self.budget, *(error for error, _ in self.points)) or 1.0)
 
     @property
     def most_speedup(self) -> float:
-        return 1.1 * max(1.0, *(speedup for _, speedup in self.points))
+        return _axis_end(max(1.0, *(speedup for _, speedup in self.points)))
+
+
+def _axis_end(largest: float) -> float:
+    """A little above it, and such that its quarters are round numbers."""
+    unit = 10.0 ** math.floor(math.log10(largest / 4))
+    return next(end for step in (1.5, 2, 2.5, 5, 10, 15) if (end := 4 * step * unit) > largest)
 
 
 def _curve(report: Report) -> _Curve | None:

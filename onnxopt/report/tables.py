@@ -60,7 +60,7 @@ def op_times(report: Report) -> Table:
         ("op", "before, ms", "after, ms"),
         [(op, words.number(before), words.number(after)) for op, before, after in times],
         right=(1, 2),
-        caption="The ops that ONNX Runtime runs, after its own fusions. Its profiler adds a little to each.",
+        caption="The latency, split by the runtime's profile of the ops that it runs after its own fusions.",
     )
 
 

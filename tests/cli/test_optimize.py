@@ -43,6 +43,7 @@ def test_a_run_writes_the_model_the_summary_and_the_reports():
     assert report["after"]["bytes"] == Path("out.onnx").stat().st_size
     assert report["timing"]["shapes"] == {"x": [2, 2, 6, 6]} and report["environment"]["threads"] == 1
     assert "Conv" in report["profile"]["before"] and report["memory"]["after_mb"] > 0
+    assert sum(report["profile"]["after"].values()) == pytest.approx(report["timing"]["after_ms"]["median"])
     assert all("fold_batchnorm" in Path(name).read_text() for name in ("r.json", "r.MD", "r.html"))
 
 

@@ -2,7 +2,7 @@
 // Names come from the model's file, so they only ever become text nodes.
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const CARDS_AT_ONCE = 12, ROWS_AT_ONCE = 20;
+const CARDS_AT_ONCE = 4, ROWS_AT_ONCE = 20, MORE_AT_ONCE = 100;
 const BOX = { height: 20, row: 32, gap: 10, letter: 6.7, margin: 14 };
 
 function fill(element, attributes, children) {
@@ -13,7 +13,7 @@ function fill(element, attributes, children) {
 const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-const number = (count) => count.toLocaleString("en");
+const number = (count) => String(count).replace(/\B(?=(\d{3})+$)/g, ",");
 
 // Each node goes one row below the lowest node that it reads, and a source just above its first reader.
 function layOut(nodes) {
@@ -72,7 +72,7 @@ function paged(holder, items, draw, atOnce) {
   const button = html("button", {});
   let shown = 0;
   button.onclick = () => {
-    const next = items.slice(shown, (shown += shown ? 5 * atOnce : atOnce));
+    const next = items.slice(shown, (shown += shown ? MORE_AT_ONCE : atOnce));
     holder.append(...next.map(draw));
     button.textContent = `Show more (${number(items.length - shown)} left)`;
     button.hidden = shown >= items.length;
