@@ -35,8 +35,8 @@ def serialize(model: Model, hollow: Collection[Value] = ()) -> onnx.ModelProto:
         weights = {tensor.name for tensor in graph.initializer}
         # Those of the initializers come first, and repeat what the tensors say.
         del graph.value_info[: sum(info.name in weights for info in graph.value_info)]
-        for tensor in graph.initializer:  # onnx-ir writes these twice.
-            del tensor.metadata_props[len({entry.key for entry in tensor.metadata_props}) :]
+        for stored in graph.initializer:  # onnx-ir writes these twice.
+            del stored.metadata_props[len({entry.key for entry in stored.metadata_props}) :]
     if proto.ir_version < 4:
         _list_initializers_as_inputs(proto)
     return proto
