@@ -1,10 +1,14 @@
-"""What onnx-ir cannot hold: map types and sparse tensors. They are set aside at load and put back at save."""
+"""What onnx-ir cannot hold is set aside at load and put back at save.
+
+That is map types, sparse tensors, and the second declaration of an input that is also an output.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
 import onnx
+from google.protobuf.message import Message
 
 from onnxopt.graph.protos import all_nodes, graphs
 
@@ -16,6 +20,8 @@ class Carried:
     types: dict[str, onnx.TypeProto] = field(default_factory=dict)
     sparse: list[onnx.SparseTensorProto | onnx.AttributeProto] = field(default_factory=list)
     sparse_defaults: list[onnx.SparseTensorProto] = field(default_factory=list)
+    # How each is declared as an input, and as an output.
+    passed_on: dict[str, tuple[onnx.TypeProto, bytes]] = field(default_factory=dict)
 
     def take_from(self, model: onnx.ModelProto) -> None:
         for node in all_nodes(model):
@@ -27,7 +33,12 @@ class Carried:
                 if _holds_map(info.type):
                     self.types[info.name] = onnx.TypeProto.FromString(_bytes(info.type))
                     info.ClearField("type")
-            inputs = {info.name for info in graph.input}
+            inputs = {info.name: info for info in graph.input}
+            for info in graph.output:
+                if info.name in inputs and info != inputs[info.name]:
+                    if graph is model.graph:
+                        self.passed_on[info.name] = (inputs[info.name].type, _bytes(info))
+                    info.CopyFrom(inputs[info.name])
             for tensor in graph.sparse_initializer:
                 if tensor.values.name in inputs:
                     self.sparse_defaults.append(tensor)
@@ -42,6 +53,10 @@ class Carried:
 
     def put_into(self, model: onnx.ModelProto) -> None:
         model.graph.sparse_initializer.extend(self.sparse_defaults)
+        for info in model.graph.output if self.passed_on else ():
+            # If a conversion has changed the input, the old declaration of the output is wrong.
+            if info.name in self.passed_on and info.type == self.passed_on[info.name][0]:
+                info.ParseFromString(self.passed_on[info.name][1])
         if not (self.types or self.sparse):
             return
         for graph in graphs(model.graph):
@@ -59,7 +74,7 @@ class Carried:
                     attribute.ParseFromString(_bytes(self.sparse[attribute.i]))
 
 
-def _bytes(message: onnx.SparseTensorProto | onnx.AttributeProto | onnx.TypeProto) -> bytes:
+def _bytes(message: Message) -> bytes:
     return message.SerializeToString()
 
 

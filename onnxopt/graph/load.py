@@ -116,6 +116,7 @@ def _normalize(model: Model, graph: Graph) -> None:
             _lift_constant(node)
     for value in defined_in(graph):
         if value.const_value is not None and not value.is_graph_input():
+            value.type = ir.TensorType(value.const_value.dtype)
             set_dims(value, value.const_value.shape.numpy())
 
 

@@ -38,9 +38,9 @@ class Destination:
     is_in_place: bool
 
     @classmethod
-    def of(cls, path: Path, source: Source | None, *, has_data: bool) -> Destination:
-        inputs = source.contents.files if source else frozenset()
-        given = source.given if source and isinstance(source.given, Path) else None
+    def of(cls, path: Path, source: Source, *, has_data: bool) -> Destination:
+        inputs = source.contents.files
+        given = source.given if isinstance(source.given, Path) else None
         entry, target = _entry(path), Path(os.path.realpath(path))
         is_in_place = given is not None and entry in (_entry(given), given.resolve())
         if target in inputs and target != (given and given.resolve()):

@@ -46,7 +46,7 @@ def write(model: Model, path: Path) -> list[Path]:
         raise BadInput(f"Cannot write {path}: {error.strerror}. Set TMPDIR to a folder with room.") from None
 
 
-def save(model: Model, path: Path, source: Source | None = None) -> int:
+def save(model: Model, path: Path, source: Source) -> int:
     """Write the model so that it appears whole or not at all, and return its size in bytes.
 
     The files of `source` are left alone, unless `path` is the very path that it was read from.

@@ -35,10 +35,10 @@ def holding(array):
 )
 def test_a_large_weight_is_mapped_and_written_as_it_was(tmp_path, dtype, data):
     array = weights(401, 401, scale=2).clip(-7, 7).astype(dtype)
-    loaded = load(Source(store(holding(array), tmp_path / "in.onnx", data)))
+    loaded = load(source := Source(store(holding(array), tmp_path / "in.onnx", data)))
     assert isinstance(loaded.value("w").const_value, MappedTensor)
     np.testing.assert_array_equal(constant(loaded.value("w")), array)
-    save(loaded, tmp_path / "out.onnx")
+    save(loaded, tmp_path / "out.onnx", source)
     np.testing.assert_array_equal(
         numpy_helper.to_array(onnx.load(tmp_path / "out.onnx").graph.initializer[0]), array
     )
@@ -48,8 +48,8 @@ def test_a_large_weight_is_mapped_and_written_as_it_was(tmp_path, dtype, data):
 def test_streaming_gives_the_bytes_that_protobuf_would_at_any_alignment(tmp_path, padding):
     proto = heavy()
     proto.producer_name, proto.graph.initializer[0].doc_string = "p" * (padding + 1), "the first layer"
-    loaded = load(Source(store(proto, tmp_path / "in.onnx")))
-    size = save(loaded, tmp_path / "out.onnx")
+    loaded = load(source := Source(store(proto, tmp_path / "in.onnx")))
+    size = save(loaded, tmp_path / "out.onnx", source)
     assert (tmp_path / "out.onnx").read_bytes() == to_proto(load(Source(proto))).SerializeToString()
     assert size == total_bytes(loaded) == (tmp_path / "out.onnx").stat().st_size
     np.testing.assert_allclose(X @ constant(loaded.value("w")), X @ weights(160, 200), atol=1e-5)
