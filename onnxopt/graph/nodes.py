@@ -24,6 +24,7 @@ class Dynamic:
 DYNAMIC: Final = Dynamic()
 # Attributes that changed their name when they became inputs.
 _OLD_NAMES = {"constant_value": "value", "K": "k"}
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ def kind(node: Node | None) -> str:
     """The op type, with the domain before it unless that is the standard one."""
     if node is None:
         return ""
-    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    # This is called more often than anything else, and the properties would triple its time.
+    return f"{node._domain}.{node._op_type}" if node._domain else node._op_type
 
 
 def opset_of(node: Node) -> int:
@@ -111,8 +113,8 @@ def operand(node: Node, name: str, default: Any = None) -> Any:
         return DYNAMIC if array is None else array.tolist()
     if known is not None:
         name = known.attribute_name(name) or name
-    if name in node.attributes:
-        found = node.attributes[name].value
+    if (attribute := node.attributes.data.get(name)) is not None:
+        found = attribute.value
     else:
         found = default if known is None else known.defaults.get(name, default)
     return list(found) if isinstance(found, tuple) else found
@@ -150,10 +152,10 @@ def fill_of(node: Node) -> Array:
 
 def subgraphs(node: Node) -> list[Graph]:
     found: list[Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
+    for attribute in node.attributes.data.values():
+        if attribute.type == _GRAPH:
             found.append(attribute.value)
-        elif attribute.type == ir.AttributeType.GRAPHS:
+        elif attribute.type == _GRAPHS:
             found.extend(attribute.value)
     return found
 

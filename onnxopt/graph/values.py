@@ -31,7 +31,7 @@ def is_constant(value: Value | None) -> bool:
 def constant(value: Value | None) -> Array | None:
     if value is None or value.const_value is None or value.is_graph_input():
         return None
-    if "array" in value.meta:
+    if "array" in value.meta.data:
         return cast(Array, value.meta["array"])
     array = value.const_value.numpy()
     if array.size <= SMALL:
@@ -53,7 +53,7 @@ def contents(value: Value | None) -> Array | None:
     if value is None:
         return None
     if value.const_value is None:
-        return cast(Array | None, value.meta.get("contents"))
+        return cast("Array | None", value.meta.data.get("contents"))
     is_shape_like = value.dtype in SHAPE_TYPES and value.const_value.size <= SHAPE_SIZED
     array = constant(value) if is_shape_like else None
     return None if array is None else array.astype(object)
@@ -86,7 +86,9 @@ def new_constant(array: Array) -> Value:
 
 def dims(value: Value | None) -> Dims | None:
     """The proven dims, or None if even the rank is unknown. `Value.shape` is only what a file declares."""
-    return None if value is None else cast(Dims | None, value.meta.get("dims"))
+    # `meta` is a UserDict, whose own methods are slow.
+    proven: Dims | None = None if value is None else value.meta.data.get("dims")
+    return proven
 
 
 def set_dims(value: Value, proven: Sequence[Dim] | None) -> None:
@@ -138,7 +140,7 @@ def broadcasts_into(shape: Sequence[Dim], target: Dims | None) -> bool:
 
 def is_pinned(value: Value) -> bool:
     """Whether the value must survive under its name: an output, or one that the user keeps."""
-    return value.is_graph_output() or "kept" in value.meta
+    return value.is_graph_output() or "kept" in value.meta.data
 
 
 def all_readers(value: Value) -> Iterator[Node]:
@@ -153,8 +155,13 @@ def readers(value: Value) -> list[Node]:
 
 def only_reader(value: Value) -> Node | None:
     """The one node that needs the value, if nothing else does."""
-    nodes = readers(value)
-    return nodes[0] if len(nodes) == 1 and not is_pinned(value) and nodes[0].graph is value.graph else None
+    found = None
+    for node in all_readers(value):
+        if node.graph is not None and node is not found:
+            if found is not None:
+                return None
+            found = node
+    return found if found is not None and not is_pinned(value) and found.graph is value.graph else None
 
 
 def graph_of(item: Value | Node) -> Graph:

@@ -25,6 +25,7 @@ def cleaned(nodes, becomes, x="float[N,4] x", y="float[?,?] y", **parts):
         ("a = Reshape(x, c)", [-1, 4]),
         ("a = Expand(x, c)", [1, 4]),
         ("a = Tile(x, c)", [1, 1]),
+        ('a = Resize(x, "", c)', [1.0, 1.0]),
         ("a = Pad(x, c)", [0] * 4),
         ("a = Transpose<perm=[0,1]>(x)", 0),
         ("a = Slice(x, zeros, c)", [END, 4]),
@@ -59,6 +60,18 @@ def test_a_pool_of_one_element_goes_unless_it_strides():
     types = {"x": "float[N,2,4] x", "y": "float[N,2,?] y"}
     cleaned("a = MaxPool<kernel_shape=[1]>(x)  y = Sin(a)", "Sin", **types)
     cleaned("y = MaxPool<kernel_shape=[1], strides=[2]>(x)", "MaxPool", **types)
+
+
+def test_a_resize_that_keeps_the_dims_may_still_move_pixels():
+    nodes = 'y = Resize<coordinate_transformation_mode="tf_crop_and_resize">(x, box, "", c)'
+    cleaned(nodes, "Resize", "float[2,4] x", box=[0.0, 0.0, 1.0, 0.5], c=[2, 4], sizes=())
+    cleaned('y = Resize<mode="linear">(x, "", c)', "Resize", c=[1.0, 1.2])
+
+
+def test_a_reduction_of_one_element_goes():
+    cleaned("a = ReduceMax<axes=[-1]>(x)  y = Sin(a)", "Sin", "float[N,1] x")
+    cleaned("y = ReduceMean<axes=[1], keepdims=0>(x)", "Squeeze", "float[N,1,4] x")
+    cleaned("y = ReduceMean<axes=[0,1]>(x)", "ReduceMean", "float[N,1] x")
 
 
 def test_repeated_and_negated_ops():

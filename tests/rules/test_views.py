@@ -107,11 +107,6 @@ def test_an_unsqueeze_passes_a_pad_only_to_a_purpose():
     viewed("b = Pad(x, p)  y = Unsqueeze(b, v1)", 5, "Pad Unsqueeze", p=[0] * 7 + [1])
 
 
-def test_gemm_transposes_by_itself():
-    result = viewed("t = Transpose(x)  y = Gemm<transB=1>(t, t)", 2, "Gemm", "float[N,4]")
-    assert [result.attribute("Gemm", name) for name in ("transA", "transB")] == [1, 0]
-
-
 def test_an_expand_goes_where_the_op_broadcasts_anyway():
     viewed("s = Shape(x)  e = Expand(w, s)  y = Sub(e, x)", 4, "Sub", w=weights(6))
     viewed("s = Shape(x)  e = ConstantOfShape<value=float[1] {3}>(s)  y = Sub(e, x)", 4, "Sub")

@@ -16,7 +16,7 @@ from onnxopt.graph.inference.microsoft import by_runtime_definition
 from onnxopt.graph.inference.schemas import by_schema, type_proto
 from onnxopt.graph.inference.shape_tensors import computed_contents
 from onnxopt.graph.nodes import subgraphs
-from onnxopt.graph.symbols import is_unwieldy, new_symbol
+from onnxopt.graph.symbols import Dim, is_unwieldy, new_symbol
 from onnxopt.graph.values import Array, dims, elements, set_dims
 
 __all__ = ["forget", "infer", "infer_graph", "new_symbol", "type_proto"]
@@ -50,6 +50,7 @@ def forget(graph: Graph) -> None:
             set_dims(value, None)
             value.meta.pop("contents", None)
         for body in subgraphs(node):
+            body.meta.pop("first dims", None)
             for formal in body.inputs:
                 set_dims(formal, None)
             forget(body)
@@ -61,9 +62,13 @@ def _learn(value: Value, result: Inferred) -> bool:
     before = (value.type, dims(value))
     value.type = value_type or value.type
     if found is not None and tuple(found) != before[1]:
-        usable = [None if dim is None or is_unwieldy(dim) else dim for dim in found]
+        usable = [dim if _is_usable(dim) else None for dim in found]
         set_dims(value, [new_symbol() if dim is None else dim for dim in overlay(before[1], usable) or ()])
     return before != (value.type, dims(value))
+
+
+def _is_usable(dim: Dim | None) -> bool:
+    return dim >= 0 if isinstance(dim, int) else dim is not None and not is_unwieldy(dim)
 
 
 def _learn_contents(value: Value, found: Array) -> bool:

@@ -30,7 +30,7 @@ def by_formula(node: Node) -> list[Partial]:
             return _split(node, source)
         if op in _FORMULAS and (source is not None or op in ("Reshape", *CONVOLUTIONS)):
             return [_FORMULAS[op](node, source or ())] * (len(node.outputs) if op in POOLS else 1)
-    except (IndexError, ValueError, ZeroDivisionError):
+    except (IndexError, TypeError, ValueError, ZeroDivisionError):
         pass  # Ranks or axes do not fit. Such a node may sit in a branch that never runs.
     return []
 
@@ -105,7 +105,8 @@ def _reshape(node: Node, source: Dims) -> Partial:
     if has_rank and len(rest) == len(result) - 1 and (known := product(rest)) != 0:
         total = product(source)
         missing = quotient(total, known)
-        if missing is None and -1 in result:
+        # The node may have had a target that said more.
+        if missing is None and -1 in result and dims(node.outputs[0]) is None:
             missing = total // known if isinstance(known, int) else function_of("quotient", total, known)
     return [missing if size in (None, -1) else size for size in result]
 

@@ -57,7 +57,7 @@ def by_runtime_definition(node: Node) -> list[Inferred]:
             return [embedded, (ir.TensorType(ir.DataType.INT32), shape[:1]), embedded]
         case "Attention":
             widths, packed = operand(node, "qkv_hidden_sizes"), _last(dims(second))
-            return [(x.type, _with_last(shape, widths[2] if widths else packed and quotient(packed, 3)))]
+            return [(x.type, _with_last(shape, widths[-1] if widths else packed and quotient(packed, 3)))]
         case "MultiHeadAttention" | "GroupQueryAttention":
             heads = operand(node, "kv_num_heads") or operand(node, "num_heads")
             present = (x.type, shape and [shape[0], heads, None, None])
@@ -83,8 +83,9 @@ def _attended_width(node: Node, query: Dims) -> Dim | None:
     value = dims(input_at(node, 2))
     if node.op_type == "GroupQueryAttention":
         heads, shared = operand(node, "num_heads"), operand(node, "kv_num_heads")
-        is_packed = input_at(node, 1) is None
-        return quotient(query[-1] * heads, heads + 2 * shared) if is_packed else query[-1]
+        if input_at(node, 1) is not None:
+            return query[-1]
+        return quotient(query[-1] * heads, heads + 2 * shared) if heads and shared else None
     if value is None:
         return None
     return value[1] * value[3] if len(value) == 4 else value[-1]

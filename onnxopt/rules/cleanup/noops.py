@@ -6,7 +6,7 @@ from onnx_ir import Node, Value
 from onnxopt.graph.nodes import DYNAMIC, given_inputs, kind, operand
 from onnxopt.graph.ops import RESHAPES, is_random
 from onnxopt.graph.slicing import real_cuts
-from onnxopt.graph.values import broadcasts_into, constant, dims, is_unused, static_dim
+from onnxopt.graph.values import broadcasts_into, constant, dims, is_unused, rank, static_dim
 from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder, Outcome, const, op, rule
 
@@ -105,6 +105,29 @@ def unit_pool(g: Builder, node: Node, x: Value) -> Outcome:
     if geometry is None or len(node.outputs) > 1 or any(geometry.pads):
         return None
     return g.replace(x) if {*geometry.kernel, *geometry.strides} == {1} else None
+
+
+@rule(op({"Resize", "Upsample"}, "x", name="node"))
+def unit_resize(g: Builder, node: Node, x: Value) -> Outcome:
+    """A Resize by factors of 1, or to the sizes that x has, is x."""
+    scales = operand(node, "scales")
+    if dims(x) is None or dims(x) != dims(node.outputs[0]) or scales is DYNAMIC or set(scales or [1]) != {1}:
+        return None
+    # TensorFlow's modes shift or crop the image even so.
+    return None if operand(node, "coordinate_transformation_mode", "").startswith("tf_") else g.replace(x)
+
+
+@rule(op({"ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"}, "x", name="node"))
+def unit_reduction(g: Builder, node: Node, x: Value) -> Outcome:
+    """The sum, product, mean, minimum or maximum over axes of size 1 is x, or its Squeeze."""
+    axes = operand(node, "axes")
+    if not axes or axes is DYNAMIC or any(static_dim(x, axis) != 1 for axis in axes):
+        return None
+    return g.replace(
+        x
+        if operand(node, "keepdims")
+        else g.op("Squeeze", x, axes=sorted({a % (rank(x) or 1) for a in axes}))
+    )
 
 
 @rule(op("Concat", name="node"))

@@ -26,7 +26,9 @@ def shape_arithmetic(g: Builder, graph: Graph) -> Outcome:
     What a chain of Shape, Gather, Unsqueeze, Concat, Cast and arithmetic computes is known as expressions in
     the dynamic dims. All such chains are written anew, if that takes fewer nodes.
     """
-    if not any(node.op_type in ("Shape", "Size") for node in graph):
+    measured = [dims(node.inputs[0]) for node in graph if kind(node) in ("Shape", "Size")]
+    # Most sweeps find the graph as the last one left it.
+    if not measured or graph.meta.get("shapes settled") == (state := (measured, list(graph))):
         return None
     writer = _Writer(g)
     recipes: dict[Value, Callable[[], Value]] = {}
@@ -38,7 +40,10 @@ def shape_arithmetic(g: Builder, graph: Graph) -> Outcome:
     ends = [v for v in recipes if is_pinned(v) or any(r.outputs[0] not in recipes for r in readers(v))]
     g.consume(*filter(None, (value.producer() for value in ends)))
     patch = g.replace_values({value: recipes[value]() for value in ends})
-    return patch if _cost(patch.nodes) < _cost(removal(patch).nodes) else None
+    if _cost(patch.nodes) < _cost(removal(patch).nodes):
+        return patch
+    graph.meta["shapes settled"] = state
+    return None
 
 
 def _cost(nodes: Iterable[Node]) -> int:

@@ -1,7 +1,9 @@
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from onnx_ir import Node, Value
@@ -22,10 +24,19 @@ def _axis(node: Node) -> int:
     return axis + (rank(node.inputs[0]) or 0) if axis < 0 else axis
 
 
-def _edges(parts: Sequence[Value], axis: int) -> list[Dim]:
-    """Where each part starts and the last one ends, or nothing if that is not known."""
-    shapes = [shape for shape in map(dims, parts) if shape is not None]
-    return [0, *itertools.accumulate(shape[axis] for shape in shapes)] if len(shapes) == len(parts) else []
+def _edges(g: Builder, node: Node) -> list[Dim]:
+    """Where each part of a Concat or a Split starts and the last one ends, or nothing if that is unknown."""
+    if not g.memo.get(("edges", node)):
+        parts, axis = node.outputs if kind(node) == "Split" else node.inputs, _axis(node)
+        sizes = [shape[axis] for shape in map(dims, parts) if shape is not None]
+        g.memo["edges", node] = [0, *itertools.accumulate(sizes)] if len(sizes) == len(parts) else []
+    return cast(list[Dim], g.memo["edges", node])
+
+
+def _part_with(edges: Sequence[Dim], start: Dim, end: Dim) -> int | None:
+    """The index of the part that is sure to hold this stretch."""
+    index = bisect.bisect_left(edges, True, lo=1, key=lambda edge: at_most(end, edge))
+    return index - 1 if index < len(edges) and at_most(edges[index - 1], start) else None
 
 
 def _joined(g: Builder, parts: Sequence[Value], like: Node) -> Value:
@@ -57,7 +68,7 @@ def _is_nested(node: Node) -> bool:
     return _axis(outer) == _axis(node) and len(node.outputs[0].uses()) == 1
 
 
-def _piece(value: Value) -> tuple[Value, Span] | None:
+def _piece(g: Builder, value: Value) -> tuple[Value, Span] | None:
     """The tensor that a Slice or a Split took the value from, and which part of it that is."""
     node = value.producer()
     if node is None or kind(node) not in ("Slice", "Split"):
@@ -65,7 +76,7 @@ def _piece(value: Value) -> tuple[Value, Span] | None:
     if kind(node) == "Slice":
         part = span(node)
     else:
-        edges, index = _edges(node.outputs, _axis(node)), value.index() or 0
+        edges, index = _edges(g, node), value.index() or 0
         part = Span(_axis(node), edges[index], edges[index + 1]) if edges else None
     return part and (first_input(node), part)
 
@@ -74,16 +85,17 @@ def _piece(value: Value) -> tuple[Value, Span] | None:
 def rejoin_pieces(g: Builder, node: Node) -> Outcome:
     """Concat(x[a:b], x[b:c]) = x[a:c], and Concat(Split(x)) = x."""
     inputs, axis, start = given_inputs(node), _axis(node), 0
-    pieces = [found if (found := _piece(value)) and found[1].axis == axis else None for value in inputs]
+    pieces = [found if (found := _piece(g, value)) and found[1].axis == axis else None for value in inputs]
+    parts: list[Value] = []
     for end, (piece, after) in enumerate(itertools.pairwise([*pieces, None]), start=1):
         if piece and after and piece[0] is after[0] and piece[1].end == after[1].start:
             continue
+        whole = None
         if piece and (first := pieces[start]) and end - start > 1:
             whole = _stretch(g, piece[0], Span(axis, first[1].start, piece[1].end), inputs[start:end])
-            if whole is not None:
-                return g.replace(_joined(g, [*inputs[:start], whole, *inputs[end:]], node))
+        parts += inputs[start:end] if whole is None else [whole]
         start = end
-    return None
+    return None if parts == inputs else g.replace(_joined(g, parts, node))
 
 
 def _stretch(g: Builder, x: Value, part: Span, pieces: Sequence[Value]) -> Value | None:
@@ -101,16 +113,13 @@ def _stretch(g: Builder, x: Value, part: Span, pieces: Sequence[Value]) -> Value
 def pieces_of_concat(g: Builder, node: Node, concat: Node) -> Outcome:
     """Concat(a, b)[the place of b] = b, and Split(Concat(a, b)) = a, b."""
     inputs, axis = given_inputs(concat), _axis(concat)
-    edges, results = _edges(inputs, axis), []
+    edges, results = _edges(g, concat), []
     for value in node.outputs:
-        piece = _piece(value)
+        piece = _piece(g, value)
         if piece is None or piece[1].axis != axis:
             return None
         _, start, end = piece[1]
-        index = next(
-            (i for i, (a, b) in enumerate(itertools.pairwise(edges)) if _within(start, end, a, b)), None
-        )
-        if index is None:
+        if (index := _part_with(edges, start, end)) is None:
             return None
         cut = Cut(start - edges[index], end - edges[index], 1)
         if (start, end) == (edges[index], edges[index + 1]):
@@ -122,21 +131,17 @@ def pieces_of_concat(g: Builder, node: Node, concat: Node) -> Outcome:
     return g.replace(*results)
 
 
-def _within(start: Dim, end: Dim, low: Dim, high: Dim) -> bool:
-    return (start, end) == (low, high) or (at_most(low, start) and at_most(end, high))
-
-
 @rule(op("Gather", op("Concat", name="concat", shared=True), const("pick"), name="node"))
 def gather_from_concat(g: Builder, node: Node, concat: Node, pick: Value) -> Outcome:
     """Gather(Concat(a, b), i) = Gather(b, i − len(a)), for one index that falls in b."""
     inputs, axis = given_inputs(concat), _axis(concat)
-    edges = _edges(inputs, axis)
+    edges = _edges(g, concat)
     if size(pick) != 1 or _axis(node) != axis or not edges:
         return None
     place = scalar(pick) + (edges[-1] if scalar(pick) < 0 else 0)
-    for value, (low, high) in zip(inputs, itertools.pairwise(edges), strict=True):
-        if _within(place, place + 1, low, high):
-            index = place - low if isinstance(place - low, int) else place - high
-            if isinstance(index, int):
-                return g.replace(g.op("Gather", value, np.full((1,) * (rank(pick) or 0), index), like=node))
-    return None
+    if (part := _part_with(edges, place, place + 1)) is None:
+        return None
+    index = next((i for i in (place - edges[part], place - edges[part + 1]) if isinstance(i, int)), None)
+    if index is None:
+        return None
+    return g.replace(g.op("Gather", inputs[part], np.full((1,) * (rank(pick) or 0), index), like=node))

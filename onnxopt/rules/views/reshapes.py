@@ -3,7 +3,7 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import DYNAMIC, first_input, given_inputs, kind, operand
+from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand
 from onnxopt.graph.ops import REDUCTIONS, RESHAPES, UNARY
 from onnxopt.graph.symbols import Dim, quotient
 from onnxopt.graph.values import constant, dims, elements, only_reader, rank
@@ -124,18 +124,3 @@ def merge_transposes(g: Builder, outer: Node, inner: Node, x: Value) -> Outcome:
     backwards = list(reversed(range(len(p or q or ()) or rank(x) or 0)))
     perm = [(p or backwards)[axis] for axis in q or backwards]
     return g.replace(x if perm == sorted(perm) else g.op("Transpose", x, perm=perm))
-
-
-@rule(
-    op("Gemm", op("Transpose", shared=True), name="node"),
-    op("Gemm", None, op("Transpose", shared=True), name="node"),
-)
-def transpose_into_gemm(g: Builder, node: Node) -> Outcome:
-    """Gemm(Transpose(a), b) = Gemm(a, b, transA=1), and likewise for b."""
-    for index, flag in enumerate(("transA", "transB")):
-        inputs = list(node.inputs)
-        swap = given_inputs(node)[index].producer()
-        if swap is not None and kind(swap) == "Transpose" and operand(swap, "perm") in (None, [1, 0]):
-            inputs[index] = first_input(swap)
-            return g.replace(g.op("Gemm", *inputs, like=node, **{flag: int(not operand(node, flag))}))
-    return None
