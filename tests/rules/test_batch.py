@@ -52,7 +52,8 @@ def test_tower_is_computed_once_and_broadcast():
     result = broadcast(text, batches=(1, 4))
     assert result.ops == ["MatMul", "LayerNormalization", "ReduceSum", "Mul"]
     assert [dim.dim_value for dim in result.proto.graph.input[0].type.tensor_type.shape.dim] == [1, 6, 8]
-    assert finding(result).text == "3 of 4 nodes run once for the whole batch; no Tile remains"
+    assert finding(result).text.startswith("3 of 4 nodes run once for the whole batch; no Tile remains.")
+    assert "timed at a batch of 1" in finding(result).text
 
 
 @pytest.mark.parametrize("batch", ["N", "4"])

@@ -11,7 +11,7 @@ from onnxopt.graph.ops import is_random
 from onnxopt.graph.values import is_pinned, name_of, readers
 from onnxopt.rewrite import Builder
 from onnxopt.rewrite.journal import Finding
-from onnxopt.rules.batch.tiles import as_repeated
+from onnxopt.rules.batch.tiles import as_repeated, batch_of
 
 _MOST_NAMED = 3
 
@@ -42,8 +42,12 @@ def account(g: Builder, nodes: Sequence[Node]) -> Finding:
         text += f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
     else:
         text += "no Tile remains"
+    text += "."
+    options = g.options
+    if options.verify and not (options.shapes or options.samples or isinstance(batch_of(g), int)):
+        text += " It was timed at a batch of 1, which shares nothing; give yours with --shape or --sample."
     data = {"shared_nodes": once, "tiles": len(tiles), "stops": stops}
-    return Finding("broadcast", ", ".join(g.options.broadcast), text, data, is_headline=True)
+    return Finding("broadcast", ", ".join(options.broadcast), text, data, is_headline=True)
 
 
 def _obstacle(node: Node, own: set[Value]) -> str:
