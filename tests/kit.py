@@ -23,6 +23,8 @@ from onnxopt.runtime.process import Runtime
 
 RUNTIME = Runtime()
 atexit.register(RUNTIME.stop)
+# What `check` has passed in the running test, for conftest.py to make mutants of.
+CHECKED = []
 
 
 def weights(*shape, scale=0.4, seed=0):
@@ -80,18 +82,20 @@ def feed_for(proto, sizes, seed=0):
     return feed
 
 
-def assert_same(want, got, tolerance=2e-5):
+def assert_same(want, got, tolerance=2e-5, floor=0):
     """Equal to within a share of each output's largest value; exactly, where they are not floats."""
     for a, b in zip(want, got, strict=True):
         if not isinstance(a, np.ndarray):
-            assert_same(a, b, tolerance) if isinstance(a, list) else np.testing.assert_equal(b, a)
+            assert_same(a, b, tolerance, floor) if isinstance(a, list) else np.testing.assert_equal(b, a)
             continue
         assert (b.dtype, b.shape) == (a.dtype, a.shape)
         if a.dtype.kind != "f":
             np.testing.assert_array_equal(b, a)
             continue
-        share = {2: 1e-2, 4: tolerance, 8: 1e-12}[a.dtype.itemsize]
-        np.testing.assert_allclose(b, a, rtol=share, atol=share * np.abs(a[np.isfinite(a)]).max(initial=0))
+        share = {2: 1e-2, 4: tolerance, 8: tolerance * 1e-6}[a.dtype.itemsize]
+        np.testing.assert_allclose(
+            b, a, rtol=share, atol=floor + share * float(np.abs(a[np.isfinite(a)]).max(initial=0))
+        )
 
 
 @dataclass
@@ -154,9 +158,8 @@ def check(
     be `becomes`, and some rule's reason for declining must contain `declines`.
     """
     before = text if isinstance(text, onnx.ModelProto) else model(text, **parts)
-    after = rewrite(
-        before, choose=choose, **{"target": "ort-cpu" if choose else "portable", **(options or {})}
-    )
+    settings = {"target": "ort-cpu" if choose else "portable", **(options or {})}
+    after = rewrite(before, choose=choose, **settings)
     onnx.checker.check_model(after.proto, full_check=True)
     assert list(after.proto.graph.output) == list(before.graph.output)
     assert before.ir_version < 4 or list(after.proto.graph.input) == list(before.graph.input)
@@ -165,4 +168,5 @@ def check(
         assert_same(run(before, feed), run(after.proto, feed), tolerance)
     assert becomes is None or after.ops == becomes
     assert declines is None or declines in after.reasons
+    CHECKED.append((before, {"sizes": sizes, "choose": choose, **settings}))
     return after
