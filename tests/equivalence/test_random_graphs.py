@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from tests.equivalence.graphs import FAMILIES, grown
@@ -14,6 +14,8 @@ from tests.kit import feed_for
     derandomize=True,
     database=None,
     deadline=None,
+    # Each step of shrinking runs the optimizer, and the graphs are small to begin with.
+    phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 @given(data=st.data())
