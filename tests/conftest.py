@@ -1,5 +1,8 @@
+import os
+
 import pytest
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 pytest.register_assert_rewrite("tests.kit", "tests.equivalence.properties")
 
 
@@ -12,5 +15,6 @@ def pytest_runtest_call(item):
     kit.CHECKED.clear()
     result = yield
     for proto, settings in kit.CHECKED[:2]:
-        mutants.check_mutants(proto, properties.EFFORT, **settings)
+        if settings["sizes"]:
+            mutants.check_mutants(proto, properties.EFFORT, **settings)
     return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import pickle
 import re
 import subprocess
@@ -60,8 +61,14 @@ class Runtime:
     def start(self) -> subprocess.Popen[bytes]:
         if self._process is None:
             command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
+            # onnxopt itself needs no network, and its user did not ask for the runtime's telemetry.
+            settings = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
             self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=settings,
             )
         return self._process
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from onnxopt.errors import BadInput
 
 ORIGINAL = "as it is"
+UNTIMED = "the time for tuning ran out"
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from onnxopt.runtime.compare import Tolerance, worst
 from onnxopt.runtime.process import Feed, RunFailed, Runnable
 from onnxopt.runtime.timing import race
 from onnxopt.runtime.trace import Trace
-from onnxopt.tuner.plan import ORIGINAL
+from onnxopt.tuner.plan import ORIGINAL, UNTIMED
 
 # A fifth of what the final check allows, as the errors of a model's layers add up.
 _MOST_ERROR = 2e-5
@@ -68,9 +68,7 @@ class Candidate:
     key: Hashable
     work: float
     result_bytes: int
-    measurement: Measurement = field(
-        default_factory=lambda: Measurement(reason="the time for tuning ran out")
-    )
+    measurement: Measurement = field(default_factory=lambda: Measurement(reason=UNTIMED))
 
     def neighbours(self) -> set[Node]:
         """The nearest nodes before it that are more than elementwise."""

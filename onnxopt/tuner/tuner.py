@@ -13,9 +13,10 @@ from onnxopt.graph.values import dims, is_constant
 from onnxopt.job import Job
 from onnxopt.rewrite import Stage
 from onnxopt.rewrite.driver import Driver
+from onnxopt.rewrite.journal import Finding
 from onnxopt.rewrite.site import Site
 from onnxopt.tuner.passes import apply_all
-from onnxopt.tuner.plan import Tuning, read_plan
+from onnxopt.tuner.plan import UNTIMED, Tuning, read_plan
 from onnxopt.tuner.search import Search
 
 
@@ -37,6 +38,11 @@ class Tuner:
             else:
                 self.tuning = Tuning(fingerprint(driver.model), 0.0, [])
         assert self.tuning is not None
+        if untimed := sum(each.reason == UNTIMED for each in self.tuning.decisions):
+            text = (
+                f"The time for tuning ran out with {untimed} choices untimed. A larger --tune may gain more."
+            )
+            driver.journal.tell(Finding("tuning", "time", text, is_headline=True))
         apply_all(driver, {each.id: each.chosen for each in self.tuning.decisions if each.chosen is not None})
 
     def _check_plan(self, plan: Tuning, driver: Driver) -> None:
