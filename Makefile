@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# ONNX Runtime would otherwise report each session to its makers.
+export ORT_DISABLE_TELEMETRY = 1
 
 .PHONY: demo test lint docs corpus bench
 

@@ -2,7 +2,7 @@
 // Names come from the model's file, so they only ever become text nodes.
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const CARDS_AT_ONCE = 4, ROWS_AT_ONCE = 20, MORE_AT_ONCE = 100;
+const CARDS_AT_ONCE = 6, ROWS_AT_ONCE = 20, MORE_AT_ONCE = 100;
 const BOX = { height: 20, row: 32, gap: 10, letter: 6.7, margin: 14 };
 
 function fill(element, attributes, children) {
