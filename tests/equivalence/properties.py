@@ -10,6 +10,8 @@ from tests import kit
 
 # `make test-long` raises this: it multiplies the number of random graphs, and runs all of ONNX's cases.
 EFFORT = int(os.environ.get("ONNXOPT_TEST_EFFORT", "1"))
+# The rules that have fired under `assert_equivalent` in the running test.
+FIRED = set()
 
 
 def outputs_of(proto, feed):
@@ -44,6 +46,7 @@ def accepted(proto, feeds, *, finite_only=True):
 def assert_equivalent(before, trials, *, tolerance=2e-4, choose=None, **options):
     """Same results with the check off, a valid model, the same interface, and nothing left for a second run."""
     after = kit.rewrite(before, choose=choose, **options)
+    FIRED.update(after.rules)
     try:
         if is_valid(before):
             onnx.checker.check_model(after.proto, full_check=True)
