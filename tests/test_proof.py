@@ -80,9 +80,12 @@ def test_rule_that_is_wrong_again_and_again_is_dropped_whole(optimize_with):
     assert not report.rewrites
 
 
-def test_fault_behind_a_saturated_output_is_caught(optimize_with):
-    text = "(float[N,8] x) => (float[N,8] y) { m = Softplus(x)  low = Sub(m, far)  y = Sigmoid(low) }"
-    _, report = optimize_with([softplus_as_relu], model(text, far=60.0))
+@pytest.mark.parametrize(
+    "last", ["y = Sigmoid(low)", "y = Softmax(low)", "e = Exp(low)  s = ReduceSum(e, one)  y = Div(e, s)"]
+)
+def test_fault_behind_a_saturated_output_is_caught(optimize_with, last):
+    text = f"(float[N,3] x) => (float[N,3] y) {{ m = Softplus(x)  low = Sub(m, far)  {last} }}"
+    _, report = optimize_with([softplus_as_relu], model(text, far=[30.0, 60.0, 70.0], one=[1]))
     assert "before it saturates" in report.rollbacks[0].reason
 
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import first_input, given_inputs, kind, nested, operand, reads
+from onnxopt.graph.nodes import first_input, given_inputs, kind, nested, operand, reads, subgraphs
 from onnxopt.graph.ops import DISCONTINUOUS, RANDOM, RESHAPES, is_random
 from onnxopt.graph.protos import all_nodes
 from onnxopt.graph.source import Source, file_format
@@ -18,7 +18,7 @@ from onnxopt.graph.values import is_constant, is_float, name_of
 from onnxopt.runtime.process import Runnable
 
 _MOST_DECIDING = 16
-_SATURATING = ("Sigmoid", "Softmax", "HardSigmoid", "Tanh")
+_SATURATING = ("Sigmoid", "HardSigmoid", "Tanh")
 _MOVING = RESHAPES | {"Cast", "Gather", "Slice", "Transpose"}
 
 
@@ -53,19 +53,36 @@ def _unsaturated(output: Value) -> list[onnx.NodeProto]:
     while node is not None and kind(node) in _MOVING and len(node.outputs) == 1:
         tail.append(node)
         node = first_input(node).producer()
-    if node is None or operand(node, "activation", kind(node)) not in _SATURATING:
-        return []
-    copies = [ir.serde.serialize_node(each) for each in (node, *reversed(tail))]
-    head = copies[0]
-    kept = [a for a in head.attribute if "activation" not in a.name and head.domain]
-    head.op_type, head.domain = head.op_type.removeprefix("Fused") if head.domain else "Identity", ""
-    head.ClearField("attribute")
-    head.attribute.extend(kept)
+    copies = [] if node is None else _without_saturation(node)
+    copies += map(ir.serde.serialize_node, reversed(tail if copies else []))
     for index, copy in enumerate(copies):
-        copy.name = copy.output[0] = before_saturation(name_of(output)) + "'" * (len(tail) - index)
+        copy.name = copy.output[0] = before_saturation(name_of(output)) + "'" * (len(copies) - 1 - index)
         if index:
             copy.input[0] = copies[index - 1].output[0]
     return copies
+
+
+def _without_saturation(node: Node) -> list[onnx.NodeProto]:
+    """Nodes of which each but the first takes the result of the one before as its first input.
+
+    A Softmax becomes a LogSoftmax, as logits that differ by a constant mean the same.
+    """
+    copy = onnx.NodeProto() if subgraphs(node) else ir.serde.serialize_node(node)
+    if kind(node) == "Softmax":
+        copy.op_type = "LogSoftmax"
+    elif kind(node) in _SATURATING:
+        copy = onnx.helper.make_node("Identity", copy.input, [""])
+    elif operand(node, "activation") in _SATURATING and node.op_type in ("FusedConv", "FusedGemm"):
+        kept = [attribute for attribute in copy.attribute if "activation" not in attribute.name]
+        copy = onnx.helper.make_node(node.op_type.removeprefix("Fused"), copy.input, [""])
+        copy.attribute.extend(kept)
+    elif kind(node) == "Div" and (exp := first_input(node).producer()) and kind(exp) == "Exp":
+        # A Softmax, spelled out.
+        steps = (("Log", [copy.input[1]]), ("Neg", [""]), ("Add", ["", name_of(first_input(exp))]))
+        return [onnx.helper.make_node(op_type, inputs, [""]) for op_type, inputs in steps]
+    else:
+        return []
+    return [copy]
 
 
 @dataclass(frozen=True)
