@@ -62,8 +62,10 @@ def matches(pattern: Op, node: Node, so_far: Match | None = None) -> list[Match]
     op_kind = kind(node)
     if op_kind not in pattern.kinds and ANY_OP not in pattern.kinds:
         return []
-    match = so_far or Match({})
-    found = [match] if pattern.name is None else _capture(pattern.name, node, match)
+    if so_far is None:
+        found = [Match({} if pattern.name is None else {pattern.name: node})]
+    else:
+        found = [so_far] if pattern.name is None else _capture(pattern.name, node, so_far)
     if not pattern.inputs:
         return found
     values = node.inputs

@@ -25,7 +25,7 @@ class Proposal:
     removed: Removal
 
 
-@dataclass
+@dataclass(slots=True)
 class Site:
     rule: Rule
     context: Context
