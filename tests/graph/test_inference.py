@@ -153,6 +153,11 @@ def test_value_info_follows_the_runtimes_own_ops(call, expected):
     assert [dim.dim_param or dim.dim_value for dim in info.type.tensor_type.shape.dim] == expected
 
 
+def test_a_malformed_runtime_op_has_unknown_dims():
+    text = "(float[N,M,8] x) => (float[] z) { y = com.microsoft.GroupQueryAttention(x)  z = Sin(y) }"
+    assert not isinstance(dims(load(Source(model(text, domains={"com.microsoft": 1}))).value("y"))[-1], int)
+
+
 def test_numbers_that_overflow_are_left_to_the_runtime():
     result, _ = inferred(
         "c = Cast<to=6>(big)  y = Mul(half, half)", big=[2**40 + 3], half=np.int32([2**16 + 1])

@@ -34,10 +34,8 @@ def test_outputs_cut_the_graph():
     assert_same([feed["x"] / 3], run(after, feed)[:1])
 
 
-@pytest.mark.parametrize(
-    "options", [{"outputs": ["h", "z"]}, {"fix_shapes": {"x": [2, 3, 4]}}, {"opset": 13}]
-)
-def test_the_result_is_checked_against_the_original(options):
+def test_the_result_is_checked_against_the_original():
+    options = {"outputs": ["h", "z"], "fix_shapes": {"x": [2, 3, 4], "scale": [2]}, "opset": 13}
     report = onnxopt.optimize(model(TEXT, one=1), target="portable", threads=1, **options).report
     assert report.check.method == "end to end"
     assert not report.rollbacks

@@ -3,12 +3,13 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import DYNAMIC, given_inputs, input_at, kind, operand
+from onnxopt.graph.nodes import DYNAMIC, first_input, given_inputs, input_at, kind, operand
 from onnxopt.graph.slicing import Cut
-from onnxopt.graph.values import is_pinned, is_tensor, rank, readers, scalar, static_dim
+from onnxopt.graph.values import is_pinned, is_tensor, only_reader, rank, readers, scalar, static_dim
 from onnxopt.rewrite import Builder, Outcome, const, op, rule
 from onnxopt.rules.views.slices import sliced
 
+_EDITS = ("SequenceInsert", "SequenceErase")
 _LISTING = ("SequenceConstruct", "SequenceEmpty")
 # A Split with more results than this would be larger than the sequence that it replaces.
 _MOST_PIECES = 256
@@ -27,19 +28,32 @@ def sequence_length(g: Builder, items: Node) -> Outcome:
     return g.replace(g.constant(np.array(len(items.inputs), np.int64)))
 
 
-@rule(op({"SequenceInsert", "SequenceErase"}, op(_LISTING, name="items", shared=True), name="node"))
-def sequence_edit(g: Builder, node: Node, items: Node) -> Outcome:
+@rule(op(_EDITS, name="node"))
+def sequence_edit(g: Builder, node: Node) -> Outcome:
     """SequenceInsert(SequenceConstruct(a), b) = SequenceConstruct(a, b), and SequenceErase likewise."""
-    values, inserts = given_inputs(items), kind(node) == "SequenceInsert"
-    last = len(values) - (not inserts)
-    index = operand(node, "position", last)
-    if not isinstance(index, int) or not -len(values) <= index <= last:
+    # A chain of edits is replayed from its end: link by link, it would take quadratic time.
+    if not _is_fixed_edit(node) or _is_fixed_edit(only_reader(node.outputs[0])):
         return None
-    if inserts:
-        values.insert(index, given_inputs(node)[1])
-    else:
-        del values[index]
+    edits = [node]
+    while (source := first_input(edits[-1]).producer()) is not None and _is_fixed_edit(source):
+        edits.append(source)
+    if source is None or kind(source) not in _LISTING:
+        return None
+    values = given_inputs(source)
+    for edit in reversed(edits):
+        inserted = given_inputs(edit)[1:2] if kind(edit) == "SequenceInsert" else []
+        last = len(values) - 1 + len(inserted)
+        if not -len(values) <= (index := operand(edit, "position", last)) <= last:
+            return None
+        if inserted:
+            values.insert(index, *inserted)
+        else:
+            del values[index]
     return g.replace(g.op("SequenceConstruct", *values)) if values else None
+
+
+def _is_fixed_edit(node: Node | None) -> bool:
+    return node is not None and kind(node) in _EDITS and isinstance(operand(node, "position", 0), int)
 
 
 @rule(op("ConcatFromSequence", op("SequenceConstruct", name="items", shared=True), name="node"))
