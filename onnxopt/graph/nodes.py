@@ -102,7 +102,7 @@ def operand(node: Node, name: str, default: Any = None) -> Any:
     """An attribute, or the input that took its place in a later opset, as plain Python numbers.
 
     If it is absent, the result is the schema's default, or else `default`. An input that is not
-    constant gives DYNAMIC.
+    constant gives DYNAMIC. One of a higher rank is flattened, as runtimes do.
     """
     known = signature_of(node)
     if known is not None and name in known.inputs:
@@ -110,7 +110,7 @@ def operand(node: Node, name: str, default: Any = None) -> Any:
         if value is None:
             return default
         array = constant(value)
-        return DYNAMIC if array is None else array.tolist()
+        return DYNAMIC if array is None else (array.ravel() if array.ndim > 1 else array).tolist()
     if known is not None:
         name = known.attribute_name(name) or name
     if (attribute := node.attributes.data.get(name)) is not None:
@@ -138,7 +138,7 @@ def held_constant(attributes: Iterable[ir.Attr]) -> Value | None:
     if attribute.name != "value":
         dtype = {"f": np.float32, "i": np.int64, "s": object}[attribute.name.removeprefix("value_")[0]]
         return new_constant(np.array(attribute.value, dtype))
-    tensor = attribute.as_tensor()
+    tensor = attribute.value
     value = Value(type=ir.TensorType(tensor.dtype), const_value=tensor)
     set_dims(value, tensor.shape.numpy())
     return value

@@ -58,6 +58,7 @@ def inferred(nodes, inputs="float[N,M,8] x", **parts):
         ("y = Slice(x, t, v1, v2, back)", {"t": [-20]}, lambda n, m: (n, m, 0)),
         ("c = Concat<axis=1>(x, x)  y, z = Split<axis=1>(c)", {}, lambda n, m: (n, m, 8)),
         ('y = Resize(x, "", t)', {"t": [1.0, 2.0, 0.5]}, lambda n, m: (n, 2 * m, 4)),
+        ('y = Resize(x, "", t)', {"t": [[1.0, 3.0, 1.0]]}, lambda n, m: (n, 3 * m, 8)),
         ("t = Transpose<perm=[0,2,1]>(x)  y = MatMul(x, t)", {}, lambda n, m: (n, m, m)),
         (
             f"{DIMS}  p = Mul(n, m)  t = Concat<axis=0>(p, back)  y = Reshape(x, t)",

@@ -6,6 +6,8 @@ All that is found holds for every input that the model accepts, so it stays true
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
+from typing import TypeVar
 
 from onnx_ir import Graph, Node, Value
 
@@ -21,6 +23,8 @@ from onnxopt.graph.values import Array, dims, elements, set_dims
 
 __all__ = ["forget", "infer", "infer_graph", "new_symbol", "type_proto"]
 
+T = TypeVar("T")
+
 
 def infer_graph(graph: Graph) -> None:
     for node in graph:
@@ -32,15 +36,23 @@ def infer(node: Node) -> list[Value]:
     if subgraphs(node):
         results = infer_control_flow(node, infer_graph, forget)
     else:
-        results = by_schema(node) or by_runtime_definition(node)
-        if shapes := by_formula(node):
-            pairs = itertools.zip_longest(results or [UNKNOWN] * len(shapes), shapes[: len(node.outputs)])
+        results = _found(by_schema, node) or _found(by_runtime_definition, node)
+        if shapes := _found(by_formula, node):
+            pairs = itertools.zip_longest(results + [UNKNOWN] * (len(shapes) - len(results)), shapes)
             results = [(value_type, overlay(found, shape)) for (value_type, found), shape in pairs]
     changed = [value for value, result in zip(node.outputs, results, strict=False) if _learn(value, result)]
-    for value, array in zip(node.outputs, computed_contents(node), strict=False):
+    for value, array in zip(node.outputs, _found(computed_contents, node), strict=False):
         if _learn_contents(value, array) and value not in changed:
             changed.append(value)
     return changed
+
+
+def _found(source: Callable[[Node], list[T]], node: Node) -> list[T]:
+    """Nothing is known where operands are unknown or do not fit, as in a branch that never runs."""
+    try:
+        return source(node)
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return []
 
 
 def forget(graph: Graph) -> None:

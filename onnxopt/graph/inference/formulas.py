@@ -25,13 +25,10 @@ _FORMULAS: dict[str, Formula] = {}
 def by_formula(node: Node) -> list[Partial]:
     """The dims of the node's leading outputs."""
     op, source = kind(node), dims(input_at(node, 0))
-    try:
-        if op == "Split" and source is not None:
-            return _split(node, source)
-        if op in _FORMULAS and (source is not None or op in ("Reshape", *CONVOLUTIONS)):
-            return [_FORMULAS[op](node, source or ())] * (len(node.outputs) if op in POOLS else 1)
-    except (IndexError, TypeError, ValueError, ZeroDivisionError):
-        pass  # Ranks or axes do not fit. Such a node may sit in a branch that never runs.
+    if op == "Split" and source is not None:
+        return _split(node, source)
+    if op in _FORMULAS and (source is not None or op in ("Reshape", *CONVOLUTIONS)):
+        return [_FORMULAS[op](node, source or ())] * (len(node.outputs) if op in POOLS else 1)
     return []
 
 

@@ -64,16 +64,13 @@ def computed_contents(node: Node) -> list[Array]:
     """Those of the node's outputs, whose dims must be up to date, or nothing."""
     if kind(node) not in _TRACKED or not all(map(_is_shape_like, node.outputs)):
         return []
-    try:
-        if kind(node) == "Split":
-            axis = operand(node, "axis")
-            edges = np.cumsum([_shape(value)[axis] for value in node.outputs[:-1]], dtype=int)
-            found = np.split(_held(node.inputs[0]), edges, axis)
-        else:
-            found = [_compute(node)]
-        arrays = [_as_type(array, value) for array, value in zip(found, node.outputs, strict=True)]
-    except (IndexError, ValueError, TypeError):
-        return []  # An operand is unknown, or the node is one that fails if it ever runs.
+    if kind(node) == "Split":
+        axis = operand(node, "axis")
+        edges = np.cumsum([_shape(value)[axis] for value in node.outputs[:-1]], dtype=int)
+        found = np.split(_held(node.inputs[0]), edges, axis)
+    else:
+        found = [_compute(node)]
+    arrays = [_as_type(array, value) for array, value in zip(found, node.outputs, strict=True)]
     return (
         arrays if any(array.size == 0 or any(x is not None for x in array.flat) for array in arrays) else []
     )
