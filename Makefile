@@ -4,7 +4,7 @@ READY := .venv/.ready
 # ONNX Runtime would otherwise report each session to its makers.
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint docs corpus bench
+.PHONY: demo test test-long faults lint docs corpus bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -22,6 +22,12 @@ lint: $(READY)
 
 test: lint
 	$(BIN)/pytest -q -rs -n auto
+
+test-long: $(READY)
+	ONNXOPT_TEST_EFFORT=10 $(BIN)/pytest -q -n auto -rP tests/equivalence tests/rules
+
+faults: $(READY)
+	$(BIN)/python -m scripts.plant_faults $(ARGS)
 
 docs: $(READY)
 	$(BIN)/python -m scripts.build_docs
