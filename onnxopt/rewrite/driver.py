@@ -12,7 +12,7 @@ from onnxopt.graph.collector import rarely_collecting
 from onnxopt.graph.edits import sort
 from onnxopt.graph.inference import infer
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import given_inputs, owner, subgraphs
+from onnxopt.graph.nodes import given_inputs, nested, owner, subgraphs
 from onnxopt.graph.values import all_readers, dims, graph_of, is_constant
 from onnxopt.rewrite.apply import apply
 from onnxopt.rewrite.builder import Context
@@ -40,8 +40,6 @@ class _Sweep:
     due: Index
     version: int
     choose: Chooser | None
-    # The length of the journal at which to give up.
-    most: int
 
     def index(self, version: int) -> Index:
         return self.due if version == self.version else self.every
@@ -62,6 +60,8 @@ class Driver:
     _neighbours: dict[Node, None] = field(default_factory=dict)
     # How often the graph has changed, or more has been learnt about it.
     _version: int = 0
+    # The rewrites that this run may still make.
+    _allowance: int = 0
     # The version in which each rule last found nothing to do anywhere.
     _settled: dict[Rule, int] = field(default_factory=dict)
 
@@ -81,7 +81,7 @@ class Driver:
     def run_rules(self, rules: Sequence[Rule], choose: Chooser | None = None) -> None:
         """As `run`, for rules that are made on the spot, such as those that hold measurements."""
         rules = [rule for rule in rules if rule.name not in self.denied]
-        most = len(self.journal.rewrites) + _MOST_REWRITES_PER_NODE * (len(list(self.model.nodes())) + 1)
+        self._allowance = _MOST_REWRITES_PER_NODE * (len(list(self.model.nodes())) + 1)
         every = Index(rules)
         for _ in range(_MOST_SWEEPS):
             version = self._version
@@ -89,13 +89,13 @@ class Driver:
             if not due or self._is_at_limit:
                 return
             index = every if due == rules else Index(due)
-            midway = self._sweep(self.model.graph, _Sweep(every, index, version, choose, most))
+            midway = self._sweep(self.model.graph, _Sweep(every, index, version, choose))
             if self._version == version:
                 self._settle(due)
                 return
             if self._version == midway:
                 self._settle([rule for rule in rules if rule not in every.graph_rules])
-            if len(self.journal.rewrites) >= most:
+            if self._allowance <= 0:
                 break
         last = self.journal.rewrites[-1]
         self.journal.faults[last.rule] = Refusal(last.rule, last.id, "the rewrites did not come to an end")
@@ -120,7 +120,7 @@ class Driver:
             if self._attempt(Site(rule, context, graph, None, Match({"graph": graph})), sweep) is not None:
                 sort(graph)
         pending, midway = list(reversed(graph)), self._version
-        while pending and len(self.journal.rewrites) < sweep.most and not self._is_at_limit:
+        while pending and self._allowance > 0 and not self._is_at_limit:
             if (node := pending.pop()).graph is graph:
                 self._neighbours.pop(node, None)
                 self._refresh(node)
@@ -176,6 +176,9 @@ class Driver:
         added = apply(self.model, patch, proposal.removed, site.root)
         self.journal.record(Rewrite(site.id, site.rule.name, before, records(added), patch.note), place)
         self._version += 1
+        self._allowance -= 1
+        if any(node.op_identifier() in self.model.ir.functions for node in proposal.removed.nodes):
+            self._allowance += _MOST_REWRITES_PER_NODE * len(list(nested(added)))
         return added
 
     def _refresh(self, node: Node) -> None:

@@ -86,6 +86,13 @@ def test_rules_that_undo_each_other_are_stopped_and_reported():
     ]
 
 
+def test_a_large_function_has_room_for_its_rewrites():
+    chain = " ".join(f"v{n + 1} = Identity(v{n})" for n in range(300))
+    text = f"""(float x) => (float y) {{ y = local.f(x) }}
+        <domain: "local", opset_import: ["": 17]> f (v0) => (out) {{ {chain} out = Sin(v300) }}"""
+    assert rewrite(model(text, domains={"local": 1})).ops == ["Sin"]
+
+
 def test_a_change_can_travel_up_a_long_chain():
     @rule(op("Sin", "x", name="node"))
     def follow(g, x, node):
