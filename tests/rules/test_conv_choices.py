@@ -121,6 +121,13 @@ def test_run_of_1d_convs_is_lifted_whole():
     assert result.ops.count("Squeeze") == 2
 
 
+def test_residual_enters_the_blocked_layout_through_a_unit_conv():
+    text = "(float[N,16,W] x) => (float[N,16,W] y) { c = Conv<pads=[1,1]>(x, w)  y = Add(c, x) }"
+    chosen(
+        "conv_1d_as_2d", text, w=weights(16, 16, 3), becomes=["Unsqueeze", "Conv", "Conv", "Add", "Squeeze"]
+    )
+
+
 @pytest.mark.parametrize("opset", [11, 18])
 def test_sibling_convs_merge_where_their_windows_agree(opset):
     text = """(float[N,3,H,W] x) => (float[N,2,?,?] y, float[N,4,?,?] z, float[N,2,?,?] other) {

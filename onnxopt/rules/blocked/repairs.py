@@ -127,5 +127,9 @@ def activation_after_unit_conv(g: Builder, node: Node, x: Value) -> Outcome:
     is_fusable = kind(x.producer()) in ("Conv", "BatchNormalization", "MaxPool") and only_reader(x) is node
     if is_fusable or not readers(result) or any(kind(reader) != "Conv" for reader in readers(result)):
         return None
-    unit = g.op("Conv", x, np.ones((count, 1, 1, 1), np.float32), group=count)
-    return g.replace(g.op(kind(node), unit, *node.inputs[1:], like=node))
+    return g.replace(g.op(kind(node), unit_conv(g, x, count), *node.inputs[1:], like=node))
+
+
+def unit_conv(g: Builder, x: Value, count: int) -> Value:
+    """x itself, as the result of a Conv, and so in the blocked layout."""
+    return g.op("Conv", x, np.ones((count, 1, 1, 1), np.float32), group=count)

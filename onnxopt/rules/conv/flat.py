@@ -9,6 +9,8 @@ from onnxopt.graph.ops import ELEMENTWISE
 from onnxopt.graph.values import FLOAT, constant, dims, is_constant, is_pinned, rank, readers
 from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
+from onnxopt.rules.blocked.facts import BLOCK, channels
+from onnxopt.rules.blocked.repairs import unit_conv
 from onnxopt.rules.layer import as_layer
 
 
@@ -19,6 +21,7 @@ def conv_1d_as_2d(g: Builder, node: Node) -> Outcome:
         return None
     members = _run_round(node)
     g.memo.update({(conv_1d_as_2d, member): node for member in members})
+    inside = set(members)
     lifted: dict[Value, Value] = {}
 
     def lift(value: Value | None) -> Value | None:
@@ -26,11 +29,7 @@ def conv_1d_as_2d(g: Builder, node: Node) -> Outcome:
             return value
         if value not in lifted:
             array = constant(value)
-            lifted[value] = (
-                g.op("Unsqueeze", value, axes=[(rank(value) or 0) - 1])
-                if array is None
-                else g.constant(array[..., None, :])
-            )
+            lifted[value] = _enter(g, value, inside) if array is None else g.constant(array[..., None, :])
         return lifted[value]
 
     for member in members:
@@ -43,11 +42,18 @@ def conv_1d_as_2d(g: Builder, node: Node) -> Outcome:
             }
             settings |= dict.fromkeys(("kernel_shape", "auto_pad"))
         lifted[member.outputs[0]] = g.op(kind(member), *map(lift, member.inputs), like=member, **settings)
-    inside = set(members)
     results = (member.outputs[0] for member in members)
     leaving = [value for value in results if is_pinned(value) or not inside.issuperset(readers(value))]
     g.consume(*members)
     return g.replace_values({value: g.op("Squeeze", lifted[value], axes=[2]) for value in leaving})
+
+
+def _enter(g: Builder, value: Value, inside: set[Node]) -> Value:
+    """A residual Add stays in the blocked layout only if both its inputs come out of a Conv."""
+    image = g.op("Unsqueeze", value, axes=[(rank(value) or 0) - 1])
+    count = channels(image)
+    is_residual = any(reader in inside and kind(reader) == "Add" for reader in readers(value))
+    return unit_conv(g, image, count) if is_residual and count and count % BLOCK == 0 else image
 
 
 def _can_lift(node: Node) -> bool:
