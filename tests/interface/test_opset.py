@@ -13,6 +13,7 @@ CONSTANTS = {
     "two": [2],
     "last": [-1],
     "low": 0.5,
+    "lows": [0.5],
     "pads": [0] * 7 + [2],
     "dims": [-1, 4, 4, 9],
     "g2": weights(2),
@@ -51,6 +52,7 @@ def graph(nodes, opset, functions=""):
         ("y = Reshape<allowzero=1>(x, dims)", 18, 13),
         ("y = Clip<min=0.5>(x)", 9, 13),
         ('y = Clip(x, "", low)', 13, 9),
+        ("y = Clip(x, lows)", 13, 9),
         ("y = Pad<pads=[0,0,0,0,0,0,0,2], value=3.0>(x)", 9, 19),
         ("y = Pad(x, pads, low)", 18, 10),
         ("y = Slice(x, one, last, last, one)", 13, 9),
@@ -93,6 +95,7 @@ def test_functions_are_converted_too():
         ('y = Resize(x, "", up)', 13, 10, "samples in a way"),
         ("y = Resize(x, mixed)", 10, 11, "nearest_mode"),
         ("i = Cast<to=6>(x)  r = Relu(i)  y = Cast<to=1>(r)", 14, 13, "does not take"),
+        ("y = LayerNormalization<axis=2>(x, g6)", 17, 13, "cannot broadcast a scale"),
         ("y = Max(x, low)", 13, 7, "does not broadcast"),
     ],
 )

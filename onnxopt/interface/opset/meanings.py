@@ -135,10 +135,7 @@ def _slice(g: Builder, node: Node) -> Outcome:
 
 @_adapts("TopK")
 def _top_k(g: Builder, node: Node) -> Outcome:
-    k = known_operand(node, "K")
-    if _falls_below(g, node, 10) and k is not DYNAMIC:
-        return respelled(g, node, K=k[0])
-    return respelled(g, node, K=[k]) if _rises_to(g, node, 10) else respelled(g, node)
+    return respelled(g, node, K=[operand(node, "K")]) if _rises_to(g, node, 10) else respelled(g, node)
 
 
 @_adapts("Dropout")

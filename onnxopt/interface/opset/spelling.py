@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx_ir import Node, Value
+from onnx_ir import AttributeType, Node, Value
 
 from onnxopt.graph.nodes import DYNAMIC, Signature, input_at, operand, signature, signature_of
 from onnxopt.graph.values import contents, is_tensor, rank
@@ -40,6 +40,8 @@ def respelled(
         inputs = node.inputs if new.schema.max_input > len(new.inputs) else node.inputs[: len(new.inputs)]
     operands = {**_carried_over(node, old, new), **changes}
     for name, setting in operands.items():
+        if isinstance(setting, list) and _is_number(new, name):
+            operands[name] = setting[0]
         if setting is DYNAMIC:
             return Declined(f"its {name} must be constant there")
         is_young = isinstance(setting, str) and g.opset < _YOUNG_VALUES.get((name, setting), 0)
@@ -59,6 +61,13 @@ def respelled(
         after.name, after.type = (None if before.name else ""), after.type or before.type
     return type_objection(result, new) or g.replace(
         *(after if before.name else None for before, after in pairs)
+    )
+
+
+def _is_number(known: Signature, name: str) -> bool:
+    return known.attribute_types.get(known.attribute_name(name) or "") in (
+        AttributeType.FLOAT,
+        AttributeType.INT,
     )
 
 
