@@ -3,7 +3,7 @@ from __future__ import annotations
 from onnx_ir import Node
 
 from onnxopt.graph.values import only_reader
-from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
+from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 from onnxopt.rules.attention.heads import (
     BY_HEAD,
     BY_HEAD_TRANSPOSED,
@@ -18,7 +18,7 @@ from onnxopt.rules.attention.structure import attention_at, scores_of
 from onnxopt.rules.layer import as_layer
 
 
-@rule(op("Softmax", name="softmax"), stage=Stage.RESTRUCTURE)
+@rule(op("Softmax", name="softmax"))
 def drop_key_bias(g: Builder, softmax: Node) -> Outcome:
     """Softmax(q · (k + b)ᵀ) = Softmax(q · kᵀ): the bias adds the same to every score of a row."""
     if (scores := scores_of(softmax)) is None or (
@@ -34,7 +34,7 @@ def drop_key_bias(g: Builder, softmax: Node) -> Outcome:
     return g.replace(rebuilt(g, [*nodes, *scores.nodes, softmax], {keys: biased.x}))
 
 
-@rule(op("Softmax", name="softmax"), stage=Stage.RESTRUCTURE)
+@rule(op("Softmax", name="softmax"))
 def defer_value_bias(g: Builder, softmax: Node) -> Outcome:
     """p · (v + b) = p · v + b, as each row of p sums to 1. The next layer takes b into its own bias."""
     attention = attention_at(softmax)
