@@ -4,24 +4,20 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import kind
-from onnxopt.graph.values import FLOAT, constant, rank, static_dim
+from onnxopt.graph.values import FLOAT, Array, constant, rank, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.attention.heads import (
     BY_HEAD,
     BY_HEAD_TRANSPOSED,
-    LAST_TWO_SWAPPED,
     as_biased,
     between,
     projection,
-    transposed,
 )
 from onnxopt.rules.layer import as_layer
 
 # With fewer tokens or narrower heads, too little is saved to pay for the extra nodes.
 _FEWEST_TOKENS = 8
 _LEAST_DEPTH = 8
-# Between [batch, head, 1, ·] and [head, 1, batch, ·], where each head is one product with its own weights.
-_HEAD_FIRST, _BATCH_FIRST = (1, 2, 0, 3), (2, 0, 1, 3)
 
 
 @rule(op("MatMul", "row", op("Transpose", name="turn"), name="product"), stage=Stage.RUNTIME)
@@ -45,16 +41,20 @@ def project_the_single_query(g: Builder, product: Node, row: Value, turn: Node) 
     if depth < _LEAST_DEPTH or (static_dim(layer.x, 1) or _FEWEST_TOKENS) < _FEWEST_TOKENS:
         return Declined("there are too few tokens, or the heads are too narrow, for that to pay")
     g.consume(layer.node, *between(projected, turn.outputs[0]))
-    weights = np.asarray(constant(layer.weight)).reshape(-1, heads, 1, depth)
+    weights = np.asarray(constant(layer.weight)).reshape(-1, heads, depth)
     offsets = None if biased is None else biased.bias.reshape(heads, 1, depth)
-    tokens = g.op("Unsqueeze", layer.x, axes=[1])
+    rows = g.op("Squeeze", row, axes=[2])
     if keys is not None:
-        wide = g.op("MatMul", transposed(g, row, _HEAD_FIRST), weights.transpose(1, 2, 3, 0))
-        tokens = g.op("Transpose", tokens, perm=LAST_TWO_SWAPPED)
-        result = transposed(g, g.op("MatMul", transposed(g, wide, (2, 1, 0, 3)), tokens), BY_HEAD)
+        wide = _by_head(g, rows, weights.transpose(1, 2, 0))
+        result = g.op("MatMul", wide, g.op("Transpose", layer.x, perm=(0, 2, 1)))
         shift = None if offsets is None else g.op("MatMul", row, offsets.swapaxes(1, 2))
     else:
-        mixed = transposed(g, g.op("MatMul", transposed(g, row, BY_HEAD), tokens), (2, 1, 0, 3))
-        result = transposed(g, g.op("MatMul", mixed, weights.transpose(1, 2, 0, 3)), _BATCH_FIRST)
+        result = _by_head(g, g.op("MatMul", rows, layer.x), weights.swapaxes(0, 1))
         shift = None if offsets is None else g.op("Mul", g.op("ReduceSum", row, axes=[3]), offsets)
+    result = g.op("Unsqueeze", result, axes=[2])
     return g.replace(result if shift is None else g.op("Add", result, shift))
+
+
+def _by_head(g: Builder, rows: Value, weights: Array) -> Value:
+    """[batch, head, m] · [head, m, n], as one product for each head whatever the batch."""
+    return g.op("Transpose", g.op("MatMul", g.op("Transpose", rows, perm=(1, 0, 2)), weights), perm=(1, 0, 2))
