@@ -150,14 +150,23 @@ def test_a_region_hands_integers_on():
     assert 0 < unseen_error(before, after.proto) < 0.08
 
 
-def test_channels_are_equalized_between_convs_for_nothing():
+@pytest.mark.parametrize(
+    "between",
+    [
+        "p = Relu(a)",
+        "r = Relu(a) p = MaxPool<kernel_shape=[3], pads=[1,1]>(r)",
+        "r = Conv(x, u) p = Add(r, a)",
+    ],
+)
+def test_channels_are_equalized_between_convs_for_nothing(between):
     loud = np.where(np.arange(64) % 16, 1, 12).astype(np.float32)
     before = model(
-        "(float[N,64,12] x) => (float[N,64,8] y) { a = Conv(x, w) r = Relu(a) y = Conv(r, v) }",
+        f"(float[N,64,12] x) => (float[N,64,8] y) {{ a = Conv(x, w) {between} y = Conv(p, v) }}",
+        u=weights(64, 64, 3, seed=2) * loud[:, None, None],
         w=weights(64, 64, 3) * loud[:, None, None], v=weights(64, 64, 3, seed=1) / loud[:, None],
     )  # fmt: skip
     after = quantize(before)
-    assert after.ops == ["QuantizeLinear", "QLinearConv", "QLinearConv", "DequantizeLinear"]
+    assert set(forms(after).values()) == {"static"} and "Mul" not in after.ops
     assert unseen_error(before, after.proto) < 0.04
 
 

@@ -71,6 +71,7 @@ class Int8(Precision):
             self._decisions[history] = self._decide(driver)
         decision = self._decisions[history]
         driver.run_rules([decision.survey.rule(decision.assignment, driver.model)])
+        driver.run(Stage.SIMPLIFY)  # An fp32 layer takes in the Mul of the equalized one beside it.
         for finding in decision.findings:
             driver.journal.tell(finding)
         for finding in withdrawn(decision.assignment, driver.model):

@@ -4,103 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import first_input, kind
-from onnxopt.graph.values import Array, only_reader
-from onnxopt.precision.int8.balance import Balance
+from onnxopt.graph.nodes import kind
+from onnxopt.graph.values import Array
 from onnxopt.precision.int8.calibration import Activation, Calibration
-from onnxopt.precision.int8.grid import Grid, search_grid, stored_as
-from onnxopt.precision.int8.regions import PICKING, Step
+from onnxopt.precision.int8.grid import Coding, stored_as
+from onnxopt.precision.int8.regions import Step
 from onnxopt.precision.int8.rounding import Rounded, round_weights
 from onnxopt.precision.int8.unit import Form, Unit, some
 from onnxopt.rewrite import Builder
-from onnxopt.rules.layer import Layer, as_layer
+from onnxopt.rules.layer import Layer
 
-_STRENGTHS = (0.5, 1.0)
-# The share of the noise that equalizing must get down to: always, and where it costs a pass over the data.
-_WORTH_THE_RISK, _WORTH_A_PASS = 0.6, 0.4
 # The accumulator has 32 bits, and the products need their share.
 _LARGEST_BIAS = 2.0**30
 
 
-@dataclass(frozen=True, eq=False)
-class Coding:
-    """How a value is held in integers: its channels are equalized by `divisors`, and put on one grid."""
-
-    grid: Grid
-    divisors: Array = field(default_factory=lambda: np.ones(1, np.float32))
-
-    def _spread(self, layer: Layer) -> Array:
-        return self.divisors.reshape(-1, *[1] * (len(layer.stored_shape) - 2))
-
-    def encode(self, g: Builder, layer: Layer) -> Value:
-        x = layer.x
-        if self.divisors.size > 1:
-            node = x.producer()
-            is_undone = node is not None and node.meta.get("coding") is self
-            x = first_input(node) if node and is_undone else g.op("Mul", x, 1 / self._spread(layer))
-        return self.grid.quantize(g, x)
-
-    def decode(self, g: Builder, integers: Value, layer: Layer) -> Value:
-        """The Mul loses its reader, and goes, when the next Conv takes the integers."""
-        result = self.grid.dequantize(g, integers)
-        if self.divisors.size == 1:
-            return result
-        node = g.node("Mul", result, self._spread(layer))
-        node.meta["coding"] = self
-        return node.outputs[0]
-
-
-def find_codings(steps: Sequence[Step], calibration: Calibration, headroom: float) -> dict[Value, Coding]:
-    makers = {step.result: step for step in steps}
-    takers: dict[Value, list[Step]] = {}
-    for step in steps:
-        for value in step.inputs:
-            takers.setdefault(value, []).append(step)
-
-    def best(value: Value) -> Coding:
-        seen, maker, reading = calibration.activations[value, 1], makers.get(value), takers.get(value, [])
-        ceiling = np.inf if maker is None else maker.ceiling
-        plain = Coding(search_grid(seen.rows, seen.peaks, seen.count, headroom, ceiling))
-        if ceiling < np.inf or len(reading) > 1 or not all(s.is_conv for s in (maker, *reading) if s):
-            return plain
-        reader = as_layer(reading[0].node) if reading else None
-        # Equalizing is free between two Convs, as each takes it into its weights. Elsewhere it costs a Mul.
-        is_free = maker is not None and reader is not None and only_reader(value) is reader.node
-        weights = np.ones(1) if reader is None else np.abs(reader.weights()).max((1, 3)).ravel()
-
-        def noise(coding: Coding) -> float:
-            if reader is None:
-                return _output_noise(seen, coding)
-            return _input_noise(reader, calibration.patches[reader], coding)
-
-        equalized = min(
-            (_equalized(seen, Balance(seen.peaks, weights, s), headroom) for s in _STRENGTHS), key=noise
-        )
-        return (
-            equalized
-            if noise(equalized) < (_WORTH_THE_RISK if is_free else _WORTH_A_PASS) * noise(plain)
-            else plain
-        )
-
-    codings: dict[Value, Coding] = {}
-    for step in steps:
-        codings |= {value: best(value) for value in step.inputs if value not in codings}
-        codings[step.result] = codings[step.inputs[0]] if kind(step.node) in PICKING else best(step.result)
-    return codings
-
-
-def _equalized(seen: Activation, balance: Balance, headroom: float) -> Coding:
-    divisors = balance.divisors
-    grid = search_grid(seen.rows / divisors, seen.peaks / divisors, seen.count, headroom * balance.overshoot)
-    return Coding(grid, divisors)
-
-
-def _output_noise(seen: Activation, coding: Coding) -> float:
+def output_noise(seen: Activation, coding: Coding) -> float:
     rows = some(seen.rows)
     return float(np.square(coding.grid.snap(rows / coding.divisors) * coding.divisors - rows).mean())
 
@@ -123,7 +45,7 @@ def _has_pairs(layer: Layer) -> bool:
     return layer.stored_shape[1] % 2 == 0
 
 
-def _input_noise(layer: Layer, patches: Array, coding: Coding) -> float:
+def input_noise(layer: Layer, patches: Array, coding: Coding) -> float:
     """The mean square of the error that rounding the input and the weights causes."""
     weights, rows = _as_matrices(layer, some(patches), coding.divisors)
     weights = some(weights, 1)
@@ -144,8 +66,8 @@ class Conv(Unit):
         results = self._made.rows
         # Noise goes in before the Relu, which lets only a share of it through.
         open_share = max(np.count_nonzero(results) / results.size, 0.05)
-        own = _output_noise(self._made, self._output) / open_share
-        self.noise = {Form.STATIC: _input_noise(layer, self._patches, self._input) + own}
+        own = output_noise(self._made, self._output) / open_share
+        self.noise = {Form.STATIC: input_noise(layer, self._patches, self._input) + own}
         self.power = float(np.square(results).mean()) / open_share
 
     def result_shape(self, layer: Layer, sample: int) -> tuple[int, ...]:
@@ -169,14 +91,14 @@ class Conv(Unit):
 
     def build(self, g: Builder, layers: Sequence[Layer], form: Form) -> dict[Value, Value]:
         (layer,), (weights, scale, bias) = layers, self._numbers
-        before, after, x = self._input.grid, self._output.grid, self._input.encode(g, layers[0])
+        before, after, x = self._input.grid, self._output.grid, self._input.encode(g, layers[0].x)
         if g.options.for_onnxruntime:
             stored = (weights, scale, np.zeros(len(scale), np.int8))
             y = g.op("QLinearConv", x, *before.operands, *stored, *after.operands, bias, like=layer.node)
         else:
             w, b = stored_as(g, weights, scale, 0), stored_as(g, bias, scale * np.float32(before.scale), 0)
             y = after.quantize(g, g.op("Conv", before.dequantize(g, x), w, b, like=layer.node))
-        return {Step.at(layer.node).result: self._output.decode(g, y, layer)}
+        return {Step.at(layer.node).result: self._output.decode(g, y)}
 
 
 def _stored(layer: Layer, rounded: Rounded) -> Array:
@@ -189,9 +111,11 @@ def _stored(layer: Layer, rounded: Rounded) -> Array:
     )
 
 
-def ride(g: Builder, node: Node, inputs: Sequence[Grid], output: Grid) -> dict[Value, Value]:
+def ride(g: Builder, node: Node, inputs: Sequence[Coding], output: Coding) -> dict[Value, Value]:
     """The op between a DequantizeLinear and a QuantizeLinear, which a runtime runs on the integers."""
     step = Step.at(node)
-    rounded = [grid.round_trip(g, value) for grid, value in zip(inputs, step.inputs, strict=True)]
+    rounded = [
+        each.grid.dequantize(g, each.encode(g, x)) for each, x in zip(inputs, step.inputs, strict=True)
+    ]
     result = g.op(kind(node), *rounded, *node.inputs[len(rounded) :], like=node)
-    return {step.result: output.round_trip(g, result)}
+    return {step.result: output.decode(g, output.grid.quantize(g, result))}

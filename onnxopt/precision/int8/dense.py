@@ -24,6 +24,8 @@ _PRODUCT = "com.microsoft.MatMulIntegerToFloat"
 _BLOCK = 128
 _UNSMOOTHED = (Form.PER_TENSOR, Form.BLOCKS)
 _STRENGTHS = (0.3, 0.5, 0.75)
+# Fitted to fewer rows, as in one step of decoding, a smoothing would only flatter its own estimate.
+_LEAST_ROWS = 16
 # Taking the channels' means out may cost a pass over the data, so it must cut the noise to this share.
 _WORTH_A_PASS = 0.8
 _TINY = 1e-12
@@ -62,6 +64,9 @@ class Dense(Unit):
         signs = (
             np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(zeros)) if form.rotates else 1
         )
+
+        if self.seen.count < _LEAST_ROWS * len(zeros):
+            return Smoothing(zeros, zeros + signs, form.rotates)
 
         def best(centre: Array) -> tuple[float, Smoothing]:
             balances = (Balance(self.seen.peaks - centre, largest, strength) for strength in _STRENGTHS)

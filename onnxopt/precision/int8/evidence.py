@@ -40,7 +40,7 @@ class Evidence:
     @property
     def margin(self) -> float:
         """How much larger than the typical measured error that of an unseen input is taken to be."""
-        return 2.0 if self.is_circular else 1 + 0.5 / math.sqrt(len(self.held_out))
+        return 2.0 if self.is_circular else 1 + 0.6 / math.sqrt(len(self.held_out))
 
     @property
     def headroom(self) -> float:

@@ -63,13 +63,9 @@ def _summary(survey: Survey, search: Search, best: Point | None, budget: float) 
             f"{best.score.typical:.2g} (worst {best.score.worst:.2g}), in a budget of {budget:g}."
         )
     if not survey.units:
-        reason = next(iter(survey.excluded.values()), None)
-        why = (
-            "it has no Conv, MatMul or Gemm with constant weights"
-            if reason is None
-            else f"of its first layer, {reason}"
-        )
-        return f"The model stays in fp32, as no layer can be quantized: {why}."
+        for name, reason in survey.excluded.items():
+            return f"The model stays in fp32: no layer can be quantized. For {name}, {reason}."
+        return "The model stays in fp32: it has no Conv, MatMul or Gemm with constant weights."
     faster = [p for p in search.points if p.speedup and p.speedup.low > 1 and budget < p.needs < math.inf]
     if not faster and all(point.needs < math.inf for point in search.points):
         return "The model stays in fp32: int8 does not make it faster."

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from onnx_ir import Value
 
-from onnxopt.graph.nodes import first_input
-from onnxopt.graph.values import Array, readers
+from onnxopt.graph.values import Array
 from onnxopt.rewrite import Builder
 
 PER_CHANNEL_OPSET = 13
@@ -38,22 +37,36 @@ class Grid:
         return np.asarray(np.clip(np.rint(data / self.scale), -self.zero, 255 - self.zero) * self.scale)
 
     def quantize(self, g: Builder, x: Value) -> Value:
-        """The integers of x. They are taken from the node before, or from another reader, if they exist."""
-        if (node := x.producer()) is not None and node.meta.get("from_grid") == self:
-            return first_input(node)
-        node = next((reader for reader in readers(x) if reader.meta.get("to_grid") == self), None)
-        if node is None:
-            node = g.node("QuantizeLinear", x, *self.operands)
-            node.meta["to_grid"] = self
-        return node.outputs[0]
+        return g.op("QuantizeLinear", x, *self.operands)
 
     def dequantize(self, g: Builder, integers: Value) -> Value:
-        node = g.node("DequantizeLinear", integers, *self.operands)
-        node.meta["from_grid"] = self
-        return node.outputs[0]
+        return g.op("DequantizeLinear", integers, *self.operands)
 
-    def round_trip(self, g: Builder, x: Value) -> Value:
-        return self.dequantize(g, self.quantize(g, x))
+
+@dataclass(frozen=True, eq=False)
+class Coding:
+    """How a value of a region is held in integers: its channels are equalized, and put on one grid."""
+
+    grid: Grid
+    divisors: Array = field(default_factory=lambda: np.ones(1, np.float32))
+    # The number of axes after that of the channels.
+    spatial: int = 0
+
+    def encode(self, g: Builder, x: Value) -> Value:
+        """The integers of x. Those that it was decoded from, or that another reader has made, serve again."""
+        known: dict[Coding, Value] = x.meta.setdefault("integers", {})
+        if self not in known or (node := known[self].producer()) is None or node.graph is None:
+            known[self] = self.grid.quantize(g, self._times(g, x, 1 / self.divisors))
+        return known[self]
+
+    def decode(self, g: Builder, integers: Value) -> Value:
+        """These nodes lose their readers, and go, as the steps that follow take the integers."""
+        x = self._times(g, self.grid.dequantize(g, integers), self.divisors)
+        x.meta["integers"] = {self: integers}
+        return x
+
+    def _times(self, g: Builder, x: Value, factors: Array) -> Value:
+        return x if factors.size == 1 else g.op("Mul", x, factors.reshape(-1, *[1] * self.spatial))
 
 
 def search_grid(typical: Array, peaks: Array, count: int, headroom: float, ceiling: float = np.inf) -> Grid:

@@ -34,6 +34,10 @@ class Step:
         return cls(node, inputs, node.outputs[0], float("inf"))
 
     @property
+    def values(self) -> tuple[Value, ...]:
+        return *self.inputs, self.result
+
+    @property
     def is_conv(self) -> bool:
         return self.node.op_type == "Conv"
 
@@ -65,7 +69,7 @@ def find_steps(graph: Graph, convs: Collection[Node], kept: Collection[Node]) ->
 def riding(steps: Sequence[Step], convs: Collection[Node]) -> list[Step]:
     """These Convs, and the steps that lie on a way from one to another with integers all along."""
     chosen = [step for step in steps if step.node in convs]
-    available = {value for step in chosen for value in (*step.inputs, step.result)}
+    available = {value for step in chosen for value in step.values}
     fed = []
     for step in steps:
         if step.node in convs or (not step.is_conv and available.issuperset(step.inputs)):
@@ -88,7 +92,7 @@ class Regions:
     def of(self, convs: Collection[Node]) -> list[Region]:
         active = riding(self.steps, convs)
         nodes = {step.node for step in active}
-        return [Region(steps, self._edges(steps, nodes)) for steps in _connected(active)]
+        return [Region(steps, self._edges(steps, nodes)) for steps in connected(active)]
 
     def _edges(self, steps: Sequence[Step], active: set[Node]) -> list[Value]:
         made = dict.fromkeys(step.result for step in steps)
@@ -96,7 +100,7 @@ class Regions:
         return [*entries, *(v for v in made if is_pinned(v) or not active.issuperset(self._readers[v]))]
 
 
-def _connected(steps: Sequence[Step]) -> Iterable[list[Step]]:
+def connected(steps: Sequence[Step]) -> Iterable[list[Step]]:
     parents: dict[Value, Value] = {}
 
     def root(value: Value) -> Value:

@@ -14,10 +14,11 @@ from onnxopt.graph.source import Source
 from onnxopt.graph.values import FLOAT, dims, is_constant, name_of
 from onnxopt.job import Job
 from onnxopt.precision.int8.calibration import calibrate
-from onnxopt.precision.int8.conv import Coding, Conv, find_codings, ride
+from onnxopt.precision.int8.codings import find_codings
+from onnxopt.precision.int8.conv import Conv, ride
 from onnxopt.precision.int8.dense import Dense
 from onnxopt.precision.int8.evidence import Evidence
-from onnxopt.precision.int8.grid import PER_CHANNEL_OPSET
+from onnxopt.precision.int8.grid import PER_CHANNEL_OPSET, Coding
 from onnxopt.precision.int8.regions import Regions, find_steps, riding
 from onnxopt.precision.int8.unit import Assignment, Form, Unit
 from onnxopt.rewrite import ANY_OP, Builder, Outcome, Rule, Stage, op
@@ -45,8 +46,8 @@ class Survey:
 
         def quantize(g: Builder, node: Node) -> Outcome:
             if (step := riders.get(node)) is not None:
-                grids = [self.codings[value].grid for value in step.inputs]
-                return g.replace_values(ride(g, node, grids, self.codings[step.result].grid))
+                *inputs, output = (self.codings[value] for value in step.values)
+                return g.replace_values(ride(g, node, inputs, output))
             if (unit := units.get(node)) is None:
                 return None
             layers = [found for own in unit.layers if (found := as_layer(nodes[name_of(own.node)]))]
@@ -70,11 +71,11 @@ def survey(job: Job, model: Model, file: Source, evidence: Evidence, keep: Colle
         (convs if kind(layer.node) == "Conv" else siblings.setdefault(layer.x, [])).append(layer)
 
     steps = find_steps(model.graph, {conv.node for conv in convs}, kept)
-    watched = [(value, 1) for step in steps for value in (*step.inputs, step.result)]
+    watched = [(value, 1) for step in steps for value in step.values]
     feeds = [job.reference.adapter.feed(trial.feed) for trial in evidence.calibration]
     calibration = calibrate(job, file, feeds, [*watched, *((x, -1) for x in siblings)], convs)
     seen = calibration.activations
-    steps = [step for step in steps if all(seen[v, 1].is_usable for v in (*step.inputs, step.result))]
+    steps = [step for step in steps if all(seen[v, 1].is_usable for v in step.values)]
     usable = {step.node for step in steps if step.is_conv}
     steps = riding(steps, usable)
 

@@ -72,6 +72,7 @@ class Workbench:
             yield _written(driver.model, folder), driver.model
 
     def _finish(self, driver: Driver) -> None:
+        driver.run(Stage.SIMPLIFY)
         if self.job.options.for_onnxruntime:
             apply_all(driver, {decision.id: decision.chosen or "" for decision in self.fp32_choices})
             driver.run(Stage.FUSE)
