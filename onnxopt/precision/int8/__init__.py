@@ -23,6 +23,7 @@ from onnxopt.precision.int8.search import Search
 from onnxopt.precision.int8.survey import Survey, survey
 from onnxopt.precision.int8.unit import Assignment
 from onnxopt.precision.int8.workbench import Workbench
+from onnxopt.rewrite import Stage
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.journal import Finding
 from onnxopt.runtime.process import RunFailed

@@ -26,7 +26,8 @@ _PER_CHANNEL = frozenset({"Add", "AveragePool", "GlobalAveragePool", "MaxPool"})
 
 def find_codings(steps: Sequence[Step], calibration: Calibration, headroom: float) -> dict[Value, Coding]:
     """Values that are linked by riders, such as all those of a residual stream, share their divisors."""
-    chooser, codings = _Chooser(steps, calibration, headroom), {}
+    chooser = _Chooser(steps, calibration, headroom)
+    codings: dict[Value, Coding] = {}
     for riders in connected([step for step in steps if not step.is_conv]):
         codings |= chooser.best(list(dict.fromkeys(v for step in riders for v in step.values)), riders)
     for value in (value for step in steps for value in step.values):

@@ -25,18 +25,18 @@ def describe(survey: Survey, search: Search, best: Point | None, budget: float) 
     yield headline("result", _summary(survey, search, best, budget))
     yield from _layers(survey, search, chosen)
     measured = sorted((point for point in search.points if math.isfinite(point.needs)), key=lambda p: p.needs)
-    points = [{"error": 0.0, "speedup": 1.0, "needs": 0.0, "layers": 0, "chosen": best is None}] + [
+    points = [{"error": 0.0, "speedup": 1.0, "held_out": 0.0, "layers": 0, "chosen": best is None}] + [
         {
-            "error": point.score.typical,
+            "error": point.needs,
             "speedup": point.speedup.median,
-            "needs": point.needs,
+            "held_out": point.score.typical,
             "layers": _count(point.assignment),
             "chosen": point is best,
         }
         for point in measured
         if point.speedup is not None
     ]
-    steps = "; ".join(f"{point['speedup']:.2f}x at {point['needs']:.2g}" for point in points)
+    steps = "; ".join(f"{point['speedup']:.2f}x at {point['error']:.2g}" for point in points)
     text = f"Speed over fp32, by the --max-error that it needs: {steps}."
     yield Finding("int8 curve", "model", text, {"points": points, "budget": budget})
 
