@@ -323,7 +323,7 @@ def test_emulation_rounds_and_overflows_as_true_half_does():
 def test_check_catches_an_overflow_that_the_runtime_hides(monkeypatch):
     text = "(float[N,4] x) => (float[N,4] y) { a = Mul(x, k)  b = Mul(a, k)  c = Div(b, k)  y = Div(c, k) }"
     careless = plan.Plan(frozenset("abcy"))
-    monkeypatch.setattr("onnxopt.precision.half.fit", lambda *_: (careless, 0.0))
+    monkeypatch.setattr("onnxopt.precision.half.fit", lambda *_, **__: (careless, 0.0))
     with pytest.raises(CheckFailed, match="in true half precision, y has NaN or infinity"):
         onnxopt.optimize(model(text, k=3000.0), precision="fp16", **ALONE)
 

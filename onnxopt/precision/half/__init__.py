@@ -80,7 +80,9 @@ class Half(Precision):
             with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
                 try:
                     lab = Lab(job, flow, Path(folder))
-                    plan, error = fit(planner(lab.peaks), lab, job.options.error_budget)
+                    # A wider margin is worth a few nodes in fp32, but not a failed run.
+                    is_wary = not (_has_samples(job) or job.options.require_fp16)
+                    plan, error = fit(planner(lab.peaks), lab, job.options.error_budget, is_wary=is_wary)
                     return plan, _measured(job, error)
                 except RunFailed as reason:
                     failure = str(reason)
@@ -112,5 +114,8 @@ class Half(Precision):
 
 def _measured(job: Job, error: float) -> str:
     text = f"The error in true half precision is {error:.2g}, of {job.options.error_budget:g} allowed."
-    is_real = any(trial.is_real for trial in job.reference.trials)
-    return text if is_real else f"{text} It was measured on generated inputs; --sample gives real ranges."
+    return text if _has_samples(job) else f"{text} The inputs were generated; --sample gives real ranges."
+
+
+def _has_samples(job: Job) -> bool:
+    return any(trial.is_real for trial in job.reference.trials)

@@ -50,16 +50,19 @@ def find_guards(flow: Flow, measured: Mapping[str, float], requested: Collection
             for step in (*flow.makers.get(value, ()), *flow.readers.get(value, ())):
                 guards.keep(step.node, reason)
 
+    def keep_makers(values: Marks) -> None:
+        guards.exact.update(values)
+        for value, reason in values.items():
+            for step in flow.makers.get(value, ()):
+                guards.keep(step.node, reason, exactly=True)
+
     for node in flow.model.nodes():
         if node.name in requested:
             guards.keep(node, "--keep-fp32 asks for it", exactly=True)
         if (reason := _unconvertible(node)) is not None:
             is_custom = is_foreign(node) and node.op_identifier() not in flow.model.ir.functions
             guards.keep(node, reason, exactly=is_custom or kind(node) in _QUANTIZED)
-    for value, reason in hazards.indices().items():
-        guards.exact.add(value)
-        for step in flow.makers.get(value, ()):
-            guards.keep(step.node, reason, exactly=True)
+    keep_makers(hazards.indices())
     keep_all_that_touch(scales := hazards.scales())
     keep_all_that_touch(hazards.masks())
     for step in flow.steps:
@@ -73,9 +76,7 @@ def find_guards(flow: Flow, measured: Mapping[str, float], requested: Collection
         ):
             assert total is not None
             guards.keep(total, scales[step.inputs[1]])
-    for value, reason in hazards.spectra().items():
-        for step in flow.makers.get(value, ()):
-            guards.keep(step.node, reason)
+    keep_makers(hazards.spectra())
     values = dict.fromkeys((*flow.makers, *flow.readers))
     keep_all_that_touch({v: reason for v in values if (reason := _out_of_range(v, measured))})
     return guards

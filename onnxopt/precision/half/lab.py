@@ -101,12 +101,8 @@ class Lab:
         model, job = load(self._source), self._job
         Driver(Context(model, job.options, job.runtime.evaluate), ()).run_rules([conversion(plan)])
         source = Source(write(model, self._folder / "half.onnx")[-1])
-        probes = find_probes(model, self._deciding)
-        errors = self._errors(_probed(source, probes), self.trials)
-        errors += self._errors(
-            _probed(source, Probes(is_random=probes.is_random)), self.trials, optimized=True
-        )
-        return max(errors)
+        proto = _probed(source, find_probes(model, self._deciding))
+        return max(self._errors(proto, self.trials, optimized=True))
 
     def _errors(
         self, proto: onnx.ModelProto, trials: Sequence[int], *, optimized: bool = False

@@ -15,9 +15,9 @@ from onnxopt.graph.values import name_of, stored_bytes
 from onnxopt.precision.half.lab import Lab
 from onnxopt.precision.half.plan import Item, Plan, Planner
 
-# Shares of the budget. Other inputs will err more than the measured ones, and a sensitive model more so.
-_ACCEPTED = 0.8
-_AIM = 0.5
+# Shares of the budget: that up to which no search is made, and that which a search aims at. Other inputs
+# will err more than the measured ones, above all if those were only generated.
+_ON_SAMPLES, _ON_NOISE = (0.8, 0.5), (0.5, 0.4)
 # Below this share, it is safe to take it that the runtime's own way of computing half fits too.
 _BEYOND_DOUBT = 0.35
 _TIGHTENINGS = 3
@@ -42,19 +42,20 @@ class _Stretch:
     cost: float
 
 
-def fit(planner: Planner, lab: Lab, budget: float) -> tuple[Plan, float]:
+def fit(planner: Planner, lab: Lab, budget: float, *, is_wary: bool) -> tuple[Plan, float]:
     """A plan within the budget, and its error in true half precision."""
+    accepted, aim = (share * budget for share in (_ON_NOISE if is_wary else _ON_SAMPLES))
     plan = planner.plan()
     errors = lab.emulated_errors(plan, lab.trials)
-    error, search = max(errors), _Search(planner, lab, errors, _AIM * budget)
+    error, search = max(errors), _Search(planner, lab, errors, aim)
 
     def holds() -> bool:
-        return error <= _BEYOND_DOUBT * budget or lab.native_error(plan) <= _ACCEPTED * budget
+        return error <= _BEYOND_DOUBT * budget or lab.native_error(plan) <= _ON_SAMPLES[0] * budget
 
-    if error <= _ACCEPTED * budget and holds():
+    if error <= accepted and holds():
         return plan, error
     for _ in range(_TIGHTENINGS):
-        plan, error = search.within(min(_AIM * budget, error / 2), f"it would break --max-error {budget:g}")
+        plan, error = search.within(min(aim, error * 0.75), f"it would break --max-error {budget:g}")
         if holds():
             break
     return plan, error
