@@ -94,6 +94,13 @@ def test_scale_goes_into_one_part_of_a_split():
     assert "Mul" in projected("l, r, o = Split<axis=1>(q) m = Mul(r, s) y = Sum(l, m, o)")
 
 
+def test_scale_of_some_columns_does_not_pass_shared_weights():
+    text = """(float[N,40] x) => (float[N,20] y, float[N,40] z) {
+        h = MatMul(x, first) p = MatMul(h, shared) z = MatMul(x, shared)
+        l, r = Split<axis=-1>(p) m = Mul(r, s) y = Sub(l, m) }"""
+    assert "Mul" in check(text, first=weights(40, 40), shared=weights(40, 40, seed=1), s=0.3).ops
+
+
 def test_scale_crosses_a_rotation():
     body = """l, r = Split<axis=-1>(q) n = Neg(r) c = Concat<axis=-1>(n, l)
         u = Mul(z, q) v = Mul(c, z) a = Add(u, v) y = Div(a, s)"""

@@ -30,6 +30,8 @@ Route: TypeAlias = dict[Node, range]
 # f(s·x) = s·f(x), in the first input.
 _LINEAR = RESHAPES | {"Expand", "Gather", "Neg", "Slice", "Split", "Transpose"}
 _DEEPEST = 11
+# One Mul is not worth holding a copy of more elements than this.
+_LARGEST_WEIGHT = 2**24
 # Beyond this, the values in between could overflow or vanish where they did not.
 _LARGEST_FACTOR = 2.0**12
 
@@ -105,7 +107,8 @@ def _absorbed(g: Builder, x: Value, factor: Array) -> tuple[Value, dict[Value, V
 def _route(value: Value, so_far: Route, depth: int) -> Route | None:
     node = value.producer()
     if node is None:
-        is_own = (size(value) or 0) <= SMALL or only_reader(value) is not None
+        count = size(value) or 0
+        is_own = count <= SMALL or (count <= _LARGEST_WEIGHT and only_reader(value) is not None)
         return so_far if is_constant(value) and is_own else None
     if node in so_far:
         return so_far
@@ -138,7 +141,7 @@ def _factors(route: Route, x: Value, factor: float) -> dict[Node, Array] | None:
     found: dict[Node, Array] = {}
     for node, places in reversed(route.items()):
         parts = [wanted.get(value) for value in node.outputs]
-        if any(part is not None and part.ndim for part in parts) and not _keeps_columns(node):
+        if any(part is not None and part.ndim for part in parts) and not _keeps_columns(node, places):
             return None
         if len(parts) == 1 or all(part is not None for part in parts):
             found[node] = wanted[node.outputs[0]]
@@ -166,9 +169,9 @@ def _by_column(split: Node, parts: list[Array | None]) -> Array | None:
     return np.repeat(np.array([1 if part is None else part for part in parts], np.float32), widths)
 
 
-def _keeps_columns(node: Node) -> bool:
+def _keeps_columns(node: Node, places: range) -> bool:
     """Whether the node is a layer or its bias, in which each column can have a factor of its own."""
     width = static_dim(node.outputs[0], -1)
     if kind(node) == "MatMul":
-        return is_constant(node.inputs[1]) and not is_constant(node.inputs[0]) and rank(node.inputs[1]) == 2
+        return 0 not in places and is_constant(node.inputs[1]) and rank(node.inputs[1]) == 2
     return kind(node) == "Add" and all(static_dim(value, -1) == width for value in node.inputs)
