@@ -31,7 +31,7 @@ from onnxopt.runtime.probes import Probes, before_saturation, find_probes, fragi
 from onnxopt.runtime.process import Feed, RunFailed, Runnable
 
 # Probabilities that are all smaller than this are judged against this, and not against themselves.
-_LEAST_PROBABILITY = 1e-3
+_LEAST_PROBABILITY = 0.01
 # Loading a node takes about as long as computing this many elements.
 _ELEMENTS_PER_NODE = 100_000
 
