@@ -135,6 +135,14 @@ def test_ranges_are_measured_inside_a_loop():
     assert "up reaches" in kept(after)["up"]
 
 
+def test_ranges_are_measured_inside_a_branch_at_an_old_opset():
+    text = """(float[N,4] x, bool c) => (float[N,4] y) {
+        y = If(c) <then_branch = t () => (float[N,4] p) { up = Mul(x, k)  p = Div(up, k) },
+                   else_branch = e () => (float[N,4] q) { q = Neg(x) }>
+    }"""
+    assert kept(convert(model(text, k=60000.0, opset=7))).keys() == {"up", "p"}
+
+
 def test_scan_is_converted():
     text = """(float[4] s, float[N,4] x) => (float[4] last, float[N,4] y) {
         last, y = Scan(s, x) <num_scan_inputs = 1, scan_output_axes = [0],

@@ -23,7 +23,7 @@ from onnxopt.precision.half.convert import conversion
 from onnxopt.precision.half.emulation import round_to_half
 from onnxopt.precision.half.flow import Flow, is_single
 from onnxopt.precision.half.plan import Plan
-from onnxopt.precision.half.ranges import peak_of, report_peaks, size_of
+from onnxopt.precision.half.ranges import RANGES, report_peaks
 from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.compare import Budget
@@ -67,17 +67,14 @@ class Lab:
         )
         results = self._run(proto, self.trials)
         self._wanted = {tuple(self.trials): results}
-        # The largest finite magnitude of each float, over all the inputs.
-        self.peaks = {
-            name: max(
-                (float(r[peak_of(name)]) for r in results if np.isfinite(r[peak_of(name)])), default=0.0
-            )
-            for name in names
-        }
+        ranges = np.array([result.get(RANGES, ()) for result in results]).reshape(len(results), len(names), 2)
+        # The largest magnitude of each float, over the inputs on which it is finite.
+        peaks = np.where(np.isfinite(ranges[..., 0]), ranges[..., 0], 0).max(axis=0, initial=0)
+        self.peaks: dict[str, float] = dict(zip(names, peaks.tolist(), strict=True))
         fixed = sum(size(value) or 0 for value in flow.readers if is_constant(value))
         fixed += _ELEMENTS_PER_NODE * len(flow.steps)
         # What one run on each input costs, in elements. Unlike a time, it is the same on every machine.
-        self.costs = [fixed + sum(int(r.get(size_of(name), 0)) for name in names) for r in results]
+        self.costs = [fixed + int(count) for count in ranges[..., 1].sum(axis=1)]
 
     def emulated_errors(
         self, plan: Plan, trials: Sequence[int], spared: Collection[Value] = ()

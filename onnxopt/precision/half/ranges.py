@@ -8,51 +8,50 @@ import numpy as np
 import onnx
 from onnx.helper import make_node, make_tensor_value_info
 
-
-def peak_of(value: str) -> str:
-    return f"{value} (peak)"
-
-
-def size_of(value: str) -> str:
-    return f"{value} (size)"
+# The runtime's load time is quadratic in the number of outputs, and in that of one node's inputs.
+_PER_CONCAT = 128
+RANGES = "(peaks and sizes)"
 
 
 def report_peaks(proto: onnx.ModelProto, values: Collection[str]) -> list[str]:
-    """Add an output `peak_of(name)` for each of these values that can be reached, and return their names.
+    """Add the output RANGES, and return the values that it tells of, in its order.
 
-    Those of the main graph also get an output `size_of(name)`.
+    It holds two numbers for each: the largest magnitude, and the count of elements (main graph only).
     """
-    peaks = _add_peaks(proto.graph, values, with_sizes=True)
-    proto.graph.node.extend(make_node("Identity", [source], [peak_of(n)]) for n, source in peaks.items())
-    proto.graph.output.extend(onnx.ValueInfoProto(name=peak_of(name)) for name in peaks)
-    return list(peaks)
+    graph = proto.graph
+    probes, parts = [], []
+    for name, source in (sources := _sources(graph, values)).items():
+        peak, size = f"{name} (peak)", f"{name} (size)"
+        probes += _peak(source, f"{peak}'")
+        probes.append(make_node("Flatten", [f"{peak}'"], [peak], axis=0))
+        probes.append(make_node("Size", [source], [f"{size}''"]))
+        probes.append(make_node("Cast", [f"{size}''"], [f"{size}'"], to=onnx.TensorProto.FLOAT))
+        probes.append(make_node("Flatten", [f"{size}'"], [size], axis=0))
+        parts += [peak, size]
+    groups = {f"{RANGES} {at}": parts[at : at + _PER_CONCAT] for at in range(0, len(parts), _PER_CONCAT)}
+    probes += [make_node("Concat", group, [name], axis=0) for name, group in groups.items()]
+    if groups:
+        # The runtime serves the last node first. In this order it can free each value soon after it is made.
+        graph.node.extend([*reversed(probes), make_node("Concat", list(groups), [RANGES], axis=0)])
+        graph.output.add(name=RANGES)
+    return list(sources)
 
 
-def _add_peaks(
-    graph: onnx.GraphProto, values: Collection[str], *, with_sizes: bool = False
-) -> dict[str, str]:
-    """For each value here or below, the name of a scalar in this graph that holds its peak."""
-    peaks: dict[str, str] = {}
-    probes: list[onnx.NodeProto] = []
-
-    def probe(name: str, source: str) -> None:
-        peaks[name] = f"{source} (largest)"
-        probes.append(make_node("ReduceMax", [f"{source} (abs)"], [peaks[name]], keepdims=0))
-        probes.append(make_node("Abs", [source], [f"{source} (abs)"]))
-        if with_sizes and name == source:
-            probes.append(make_node("Size", [name], [size_of(name)]))
-            graph.output.add(name=size_of(name))
-
-    for name in (info.name for info in graph.input if info.name in values):
-        probe(name, name)
+def _sources(graph: onnx.GraphProto, values: Collection[str]) -> dict[str, str]:
+    """For each value here or below, a tensor of this graph that has the same peak."""
+    found = {info.name: info.name for info in graph.input if info.name in values}
     for node in graph.node:
-        for name in (name for name in node.output if name in values):
-            probe(name, name)
-        for name, source in _pass_out(node, values).items():
-            probe(name, source)
-    # The runtime serves the last leaf first. In this order it can free each value soon after it is made.
-    graph.node.extend(reversed(probes))
-    return peaks
+        found.update({name: name for name in node.output if name in values})
+        found.update(_pass_out(node, values))
+    return found
+
+
+def _peak(source: str, result: str) -> list[onnx.NodeProto]:
+    magnitude = f"{result} (abs)"
+    return [
+        make_node("Abs", [source], [magnitude]),
+        make_node("ReduceMax", [magnitude], [result], keepdims=0),
+    ]
 
 
 def _pass_out(node: onnx.NodeProto, values: Collection[str]) -> dict[str, str]:
@@ -62,17 +61,18 @@ def _pass_out(node: onnx.NodeProto, values: Collection[str]) -> dict[str, str]:
         return {}
     if len(node.output) != len(bodies[0].output) - (node.op_type == "Loop"):
         return {}
-    found = [_add_peaks(body, values) for body in bodies]
-    results = {}
-    for name in (name for peaks in found for name in peaks):
+    found = [_sources(body, values) for body in bodies]
+    zero, results = onnx.numpy_helper.from_array(np.zeros((), np.float32)), {}
+    for name in (name for sources in found for name in sources):
         results[name] = f"{name} (out of {node.name})"
         node.output.append(results[name])
-        for body, peaks in zip(bodies, found, strict=True):
-            source = peaks.get(name, f"{results[name]} (other branch)")
-            if name not in peaks:
-                zero = onnx.numpy_helper.from_array(np.zeros((), np.float32))
-                body.node.append(make_node("Constant", [], [source], value=zero))
-            body.output.append(make_tensor_value_info(source, onnx.TensorProto.FLOAT, ()))
+        for number, (body, sources) in enumerate(zip(bodies, found, strict=True)):
+            peak = f"{results[name]} (in body {number})"
+            is_here = name in sources
+            body.node.extend(
+                _peak(sources[name], peak) if is_here else [make_node("Constant", [], [peak], value=zero)]
+            )
+            body.output.append(make_tensor_value_info(peak, onnx.TensorProto.FLOAT, ()))
         for attribute in node.attribute:
             if attribute.name in ("scan_output_axes", "scan_output_directions"):
                 attribute.ints.append(0)
