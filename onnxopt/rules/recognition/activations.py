@@ -56,14 +56,6 @@ def gelu(g: Builder, core: Node) -> Outcome:
     return found.replace(g, g.op("Mul", g.op("Mul", x, 0.5), g.op("Add", gate, 1.0)))
 
 
-@rule(op("Sigmoid", name="core"))
-def silu(g: Builder, core: Node) -> Outcome:
-    """x · Sigmoid(α·x) = Swish(x, alpha=α), from opset 24 and for the portable target."""
-    if g.options.for_onnxruntime or not g.has("Swish") or (found := _as_gated(core)) is None:
-        return None
-    return found.replace(g, g.op("Swish", found.x, alpha=found.slope)) if found.x.dtype == FLOAT else None
-
-
 @rule(op("Div", "x", op("Add", op("Exp", op("Neg", "x")), "one")))
 def silu_as_quotient(g: Builder, x: Value, one: Value) -> Outcome:
     """x / (1 + exp(−x)) = x · Sigmoid(x)"""
