@@ -248,6 +248,10 @@ def test_the_check_rests_on_samples_that_did_not_calibrate():
     assert 0 < check.largest_error < 0.05
 
 
+def test_a_result_that_stays_in_fp32_gets_the_exact_check():
+    assert any(each.generated for each in optimize(mlp(), max_error=1e-5).report.check.inputs)
+
+
 def test_a_result_over_the_budget_is_rolled_back(monkeypatch):
     monkeypatch.setattr(search.Search, "_errors", lambda *_: (search.Score(0, 0), 0))
     result, report = optimize(before := mlp(), max_error=1e-4)

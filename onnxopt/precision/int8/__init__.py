@@ -106,6 +106,8 @@ class Int8(Precision):
 
     def check(self, file: Source, model: Model) -> Verdict:
         """Generated inputs lie outside the calibrated ranges, so they only show that other sizes run."""
+        if not any(decision.assignment for decision in self._decisions.values()):
+            return super().check(file, model)
         trials, budget = self._evidence.held_out, self.job.options.error_budget
         generated = [trial for trial in self.job.reference.trials if not trial.is_real]
         try:

@@ -66,7 +66,7 @@ def estimated_costs(survey: Survey) -> Costs:
         results = [math.prod(unit.result_shape(layer, 0)) for layer in unit.layers]
         depth = math.prod(unit.layers[0].stored_shape) // unit.layers[0].out_channels
         # A short sum leaves most of an int8 kernel idle, as in a depthwise Conv.
-        saved = sum(results) * (depth - 25) * _PER_PRODUCT
+        saved = sum(results) * (depth - 25) * _PER_PRODUCT - form.is_per_token * sum(results) * _PER_ELEMENT
         return saved if isinstance(unit, Conv) else saved - _PASSES[form] * _PER_ELEMENT * _input_size(unit)
 
     gains = {

@@ -23,7 +23,7 @@ def headline(subject: str, text: str) -> Finding:
 def describe(survey: Survey, search: Search, best: Point | None, budget: float) -> Iterator[Finding]:
     chosen = {} if best is None else best.assignment
     yield headline("result", _summary(survey, search, best, budget))
-    yield from _layers(survey, search, chosen)
+    yield from _layers(survey, search, chosen, budget)
     measured = sorted((point for point in search.points if math.isfinite(point.needs)), key=lambda p: p.needs)
     points = [{"error": 0.0, "speedup": 1.0, "held_out": 0.0, "layers": 0, "chosen": best is None}] + [
         {
@@ -76,15 +76,18 @@ def _summary(survey: Survey, search: Search, best: Point | None, budget: float) 
     return text
 
 
-def _layers(survey: Survey, search: Search, chosen: Assignment) -> Iterator[Finding]:
-    tried = {unit for point in search.points for unit in point.assignment}
+def _layers(survey: Survey, search: Search, chosen: Assignment, budget: float) -> Iterator[Finding]:
+    costly = {unit for point in search.points if point.needs > budget for unit in point.assignment}
+    costly -= {unit for point in search.points if point.needs <= budget for unit in point.assignment}
     for unit in survey.units:
         if (form := chosen.get(unit)) is not None:
             error = math.sqrt(search.sensitivities[unit] * unit.noise[form])
             text = f"int8: {form}"
             data = {"form": form.name.lower(), "error": error, "saved_ms": search.costs.gains[unit].get(form)}
         else:
-            text = f"fp32: {'its error buys too little time' if unit in tried else 'int8 would be no faster'}"
+            text = (
+                f"fp32: {'its error buys too little time' if unit in costly else 'int8 would be no faster'}"
+            )
             data = {"form": "fp32"}
         for layer in unit.layers:
             yield Finding(LAYER, name_of(layer.node), text, data)

@@ -11,7 +11,7 @@ from onnxopt.precision.int8.costs import Costs
 from onnxopt.precision.int8.unit import Assignment, Form, Unit
 
 # A form that saves this share of what a less accurate one saves is as good, within the noise of timing.
-_AS_FAST = 0.96
+_AS_FAST = 0.985
 # What leaving a Conv out costs depends on its neighbours. It is worked out about this often on the way down.
 _RECKONINGS = 48
 

@@ -30,7 +30,7 @@ _MOST_TRIES = 7
 # Tries that are made even when the time is up, since fp32 is a poor answer.
 _LEAST_TRIES = 3
 # The search ends when the rungs still open could add no more than this share to the saving.
-_CLOSE_ENOUGH = 0.04
+_CLOSE_ENOUGH = 0.02
 _CURVE_POINTS = 4
 # For weighing the units: the share of the time allowed, and the runs where the clock must not decide.
 _WEIGHING_SHARE = 0.3
