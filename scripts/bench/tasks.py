@@ -3,6 +3,8 @@
 What the errors of the int8 suite mean for a task. It reads the results that the suite left behind.
 """
 
+import contextlib
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -85,10 +87,11 @@ def _rows(model: Model) -> list[list[str]]:
     task, feeds = TASKS[model.name], load_feeds(model.heldout)
     expected, rows = _run(model.path, feeds), []
     for tool, path in paths.items():
-        try:
-            agreement = "{} of {}".format(*task(expected, _run(path, feeds), feeds))
-        except Exception:  # ONNX Runtime's exceptions share no narrower base
-            agreement = "failed"
+        agreement = "failed"
+        # A peer that failed may have left the model that it started from. Its record tells.
+        if not any(json.loads(record.read_text())["exit_code"] for record in path.parent.glob("*-*.json")):
+            with contextlib.suppress(Exception):  # ONNX Runtime's exceptions share no narrower base
+                agreement = "{} of {}".format(*task(expected, _run(path, feeds), feeds))
         rows.append([model.name, tool, task.__name__.replace("_", " "), agreement])
     return rows
 
