@@ -28,6 +28,8 @@ _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
 # onnx-ir warns of faults that we report ourselves.
 logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)
 
+_DEFAULT_OPSET = 13
+
 
 @rarely_collecting()
 def load(source: Source, *, freeze_initializers: bool = False, keep: Sequence[str] = ()) -> Model:
@@ -64,6 +66,8 @@ def _deserialize(source: Source) -> Model:
         graph.value_info.extend(stored)
     for opset in proto.opset_import:
         opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
+    if all(opset.domain for opset in proto.opset_import):  # Any rewrite may need a standard op.
+        proto.opset_import.add(domain="", version=_DEFAULT_OPSET)
     try:
         parsed = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:

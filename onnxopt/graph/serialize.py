@@ -77,20 +77,12 @@ def _declare_shapes(model: Model) -> None:
     # A runtime takes dims of one name to be equal, so a name is passed on only where that is certain.
     uses = Counter(name for _, name in declared)
     labels: dict[Dim, str] = {dim: name for dim, name in declared if uses[name] == 1}
-    taken = {str(dim) for value in (*model.graph.inputs, *model.graph.outputs) for dim in value.shape or ()}
-
-    def label(dim: Dim) -> int | str:
-        if not isinstance(dim, int) and dim not in labels:
-            labels[dim] = f"d{len(labels)}"
-            while labels[dim] in taken:
-                labels[dim] += "_"
-        return dim if isinstance(dim, int) else labels[dim]
-
+    # The other dims stay blank. Given names, ONNX Runtime shares buffers across layers, which runs colder.
     for node in model.nodes():
         for value in node.outputs:
             proven = dims(value)
             if proven is not None and is_tensor(value) and not value.is_graph_output():
-                value.shape = ir.Shape(map(label, proven))
+                value.shape = ir.Shape(dim if isinstance(dim, int) else labels.get(dim) for dim in proven)
 
 
 def _list_initializers_as_inputs(proto: onnx.ModelProto) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from onnxopt import BadInput
 from onnxopt.graph.protos import all_nodes, graphs
 from tests import kit
 from tests.equivalence.properties import accepted, assert_equivalent, is_valid
@@ -115,7 +116,13 @@ def change_an_attribute(proto, rng):
 
 def change_a_constant(proto, rng):
     read = {name for node in all_nodes(proto) for name in node.input}
-    tensor = rng.choice([t for t in proto.graph.initializer if t.name in read and 0 < np.prod(t.dims) <= 16])
+    tensor = rng.choice(
+        [
+            t
+            for t in proto.graph.initializer
+            if t.name in read and t.data_type != t.STRING and 0 < np.prod(t.dims) <= 16
+        ]
+    )
     array = numpy_helper.to_array(tensor).copy()
     if rng.random() < 0.25:
         array = np.expand_dims(array, rng.choice([0, -1]))
@@ -171,4 +178,6 @@ def check_mutants(proto, count, *, sizes, **settings):
         others = [{**sizes[0], **freed, "N": 0}, {**sizes[0], **dict.fromkeys(freed, rng.choice([1, 3, 7]))}]
         feeds = [kit.feed_for(changed, freed | size, seed) for seed, size in enumerate([*sizes[:2], *others])]
         if is_valid(changed) and (trials := accepted(changed, feeds)):
-            assert_equivalent(changed, trials, **settings)
+            # An option may rightly refuse a mutant, as --opset does one with no form at that opset.
+            with contextlib.suppress(*[BadInput] * ("opset" in settings)):
+                assert_equivalent(changed, trials, **settings)

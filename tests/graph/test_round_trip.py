@@ -245,3 +245,12 @@ def test_an_unknown_op_is_neither_merged_nor_removed():
 def test_a_mistyped_value():
     with pytest.raises(BadInput, match="Did you mean 'hidden'"):
         load(Source(model("(float x) => (float y) { hidden = Neg(x)  y = Sin(hidden) }")), keep=["hiden"])
+
+
+def test_model_with_no_standard_opset_can_be_rewritten():
+    text = "() => (float[2] y) { y = ai.onnx.ml.Binarizer<threshold=0.5>(x) }"
+    proto = model(text, domains={"ai.onnx.ml": 1}, x=[0.0, 1.0])
+    del proto.opset_import[0]
+    folded = rewrite(proto).proto
+    assert run(folded, {})[0].tolist() == [0, 1]
+    assert rewrite(folded).rules == []

@@ -14,7 +14,9 @@ _MOVE = 10
 # What a core can keep near at hand, between its caches.
 _CACHE_BYTES = 8 * 2**20
 # The count is rough, so anything this close to the best is timed.
-_MARGIN = 1.15
+_MARGIN = 1.2
+# Tiles to a strip: enough to pay for reading the weights once more.
+_STRIP = 128
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ _TILES = {
 METHODS = {
     **{name: Method(*tile) for name, tile in _TILES.items()},
     **{f"{name}, weights first": Method(*tile, weights_first=True) for name, tile in _TILES.items()},
-    **{f"{name}, strips": Method(*tile, strip=192) for name, tile in _TILES.items()},
+    **{f"{name}, strips": Method(*tile, strip=_STRIP) for name, tile in _TILES.items()},
     "direct, strips": Method(None, 1, strip=1024),
 }
 
@@ -54,6 +56,9 @@ def shortlist(conv: Convolution, result_shape: tuple[int, ...]) -> list[str]:
     plain = pixels * outputs * inputs * math.prod(conv.window.kernel)
     costs = {name: _cost(method, conv, result_shape) for name, method in METHODS.items() if method.make}
     found = [name for name, cost in costs.items() if cost < min(0.95 * plain, _MARGIN * min(costs.values()))]
+    # The largest Winograd tile may prove too inexact, so the next is timed beside it.
+    smaller = (name.replace("Winograd 8", "Winograd 6") for name in list(found))
+    found += [name for name in smaller if name not in found and costs[name] < 0.95 * plain]
     # The direct method saves no arithmetic, but it can start a chain without a change of layout.
     is_start = pixels > 4096 and conv.axes == 2 and inputs <= 4 and outputs >= 16
     return found or ["direct, strips"] * is_start
@@ -71,7 +76,7 @@ def _cost(method: Method, conv: Convolution, result_shape: tuple[int, ...]) -> f
     if method.strip is not None:
         is_apt = tiles > method.strip
     else:
-        is_apt = tiles <= 100 if method.weights_first else tiles > 32 and (fits or tiles <= 192)
+        is_apt = tiles <= 100 if method.weights_first else tiles > 32 and (fits or tiles <= _STRIP)
     transforms = sum(
         inputs * (a.span + 1.5 * _MOVE) + outputs * (a.outputs + _MOVE) for a in algorithms if a.span > 1
     )
