@@ -20,7 +20,7 @@ from onnxopt.tuner.survey import Candidate, Survey
 from onnxopt.tuner.workbench import Workbench
 
 # By when, as a share of the time, nothing new is started. The checks of other sizes and memory come after.
-_SURVEY_SHARE, _CONFIRM_SHARE, _QUESTION_SHARE = 0.5, 0.65, 0.8
+_SURVEY_SHARE, _CONFIRM_SHARE, _QUESTION_SHARE = 0.5, 0.55, 0.7
 # The gain that the whole model must show for any choice to be kept.
 _LEAST_GAIN = 1 + NOISE
 _RACE_SECONDS = 0.8

@@ -13,8 +13,8 @@ from onnxopt.tuner.survey import Candidate
 FAIR = 1.03
 # Alone, the original pays for reorders that it would not in the model. A gain this large outweighs those.
 SURE = 1.2
-# What one change of layout costs, roughly. It only decides what the whole model gets to try.
-_MILLISECONDS_PER_BYTE = 2e-7
+# What leaving or entering another layout costs, roughly. It only decides what the whole model gets to try.
+_MILLISECONDS_PER_BYTE = 4e-7
 
 
 def promising(candidates: Sequence[Candidate]) -> list[Candidate]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,11 +38,13 @@ class Bilinear:
         return int(self.result.shape[0])
 
 
+@functools.cache
 def direct(taps: int) -> Bilinear:
     """The definition: one output, and a product for each tap."""
     return Bilinear(np.eye(taps), np.eye(taps), np.ones((1, taps)))
 
 
+@functools.cache
 def winograd(span: int, taps: int) -> Bilinear:
     """Toom-Cook, transposed: evaluate at `span` points, multiply, and interpolate."""
 
@@ -52,6 +55,7 @@ def winograd(span: int, taps: int) -> Bilinear:
     return Bilinear(np.linalg.inv(evaluation(span)).T, evaluation(taps), evaluation(span - taps + 1).T)
 
 
+@functools.cache
 def fourier(span: int, taps: int) -> Bilinear:
     """A real DFT of even length, with three real products for each complex one."""
     data, kernel, result = [], [], []
