@@ -250,3 +250,37 @@ def rotated(angles="Concat<axis=-1>(f, f)", **parts):
 def test_rotary_embedding():
     assert rotated().ops.count("RotaryEmbedding") == 2
     rotated("Concat<axis=-1>(f, g)", declines="same angles")
+
+
+def test_key_bias_stays_where_the_keys_are_the_queries():
+    text = f"""(float[N,5,16] x) => (float[N,2,5,5] y) {{ {head("q")}
+        k = Transpose<perm=[0,1,3,2]>(q) s = MatMul(q, k) y = Softmax(s) }}"""
+    check(text, options={"only": ["drop_key_bias"]}, declines="serve as queries", **CONSTANTS)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "reason"), [("T", 2, "there may be no keys"), (5, 1, "heads share the values")]
+)
+def test_value_bias_stays(tokens, heads, reason):
+    text = f"""(float[3,2,5,8] q, float[3,2,8,{tokens}] k, float[3,{tokens},16] x) => (float[3,5,16] y) {{
+        {head("v")} s = MatMul(q, k) p = Softmax(s) o = MatMul(p, v)
+        t = Transpose<perm=[0,2,1,3]>(o) j = Reshape(t, whole) y = MatMul(j, wo) }}"""
+    parts = {"wv": weights(16, 8 * heads), "bv": weights(8 * heads), "heads": [0, 0, heads, 8]}
+    options = {"only": ["defer_value_bias"]}
+    check(text, options=options, sizes=[{"T": 0}, {"T": 2}], declines=reason, **CONSTANTS | parts)
+
+
+def test_fused_attention_whose_values_have_another_depth():
+    text = """(float[3,2,S,4] q, float[3,2,4,5] k, float[3,2,5,6] v) => (float[3,2,S,6] y) {
+        s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v) }"""
+    assert "MultiHeadAttention" in check(text, choose=FUSED).ops
+
+
+@pytest.mark.parametrize(("choose", "softmax"), [(None, "Softmax"), (FUSED, "MultiHeadAttention")])
+def test_grouped_queries_of_any_batch_and_length(choose, softmax):
+    text = """(float[N,6,S,4] x) => (float[N,4,S,4] y) { q, k = Split<axis=1>(x, parts)
+        k5 = Unsqueeze(k, axis) k6 = Expand(k5, copies) four = Shape(q) v = Reshape(k6, four)
+        t = Transpose<perm=[0,1,3,2]>(v) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, v) }"""
+    parts = {"parts": [4, 2], "axis": [2], "copies": [1, 1, 2, 1, 1]}
+    result = check(text, options=ORT, choose=choose, sizes=[{"N": 0}, {"N": 2}, {"S": 1}], **parts)
+    assert "grouped_queries" in result.rules and softmax in result.ops

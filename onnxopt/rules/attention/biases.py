@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from onnx_ir import Node
 
-from onnxopt.graph.values import only_reader
+from onnxopt.graph.values import only_reader, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 from onnxopt.rules.attention.heads import (
     BY_HEAD,
@@ -16,6 +16,7 @@ from onnxopt.rules.attention.heads import (
 from onnxopt.rules.attention.levels import keeps_or_absorbs
 from onnxopt.rules.attention.structure import attention_at, scores_of
 from onnxopt.rules.layer import as_layer
+from onnxopt.rules.stripe import known_dims
 
 
 @rule(op("Softmax", name="softmax"))
@@ -30,6 +31,8 @@ def drop_key_bias(g: Builder, softmax: Node) -> Outcome:
     if not all(map(keeps_or_absorbs, scores.masks)):
         return Declined("a fully masked row might round differently")
     nodes = between(keys, scores.keys)
+    if not {keys, *(node.outputs[0] for node in nodes)}.isdisjoint((scores.q, *scores.masks)):
+        return Declined("the keys also serve as queries or as a mask, which need the bias")
     g.consume(biased.add)
     return g.replace(rebuilt(g, [*nodes, *scores.nodes, softmax], {keys: biased.x}))
 
@@ -45,6 +48,11 @@ def defer_value_bias(g: Builder, softmax: Node) -> Outcome:
     layer = as_layer(only_reader(tail[-1].outputs[0]))
     if layer is None or layer.x is not tail[-1].outputs[0]:
         return None
+    if static_dim(layer.x, -1) != biased.bias.size:
+        return Declined("several heads share the values")
+    tokens = known_dims(values)[1]
+    if not static_dim(values, 1) and tokens != known_dims(attention.scores.q)[-2]:
+        return Declined("there may be no keys, and then a row of p sums to 0")
     g.consume(biased.add)
     result = rebuilt(g, [*between(values, attention.values), attention.mix, *tail], {values: biased.x})
     return g.replace_values({layer.x: g.op("Add", result, biased.bias)})

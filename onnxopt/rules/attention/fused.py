@@ -75,7 +75,9 @@ def _one_op(g: Builder, attention: Attention) -> Outcome:
     scores, heads = attention.scores, static_dim(attention.result, 1) or 0
     operands = ((scores.q, BY_HEAD), (scores.keys, BY_HEAD_TRANSPOSED), (attention.values, BY_HEAD))
     inputs = [_joined(g, value, order) for value, order in operands]
-    if projection(*operands[1]) is None or projection(*operands[2]) is None:  # As a cache holds them.
+    is_cached = projection(*operands[1]) is None or projection(*operands[2]) is None
+    # The kernel also takes keys and values as a cache holds them, but only if they are of one depth.
+    if is_cached and static_dim(scores.q, 3) == static_dim(attention.values, 3):
         inputs[1:] = transposed(g, scores.keys, LAST_TWO_SWAPPED), attention.values
     result = _call(g, attention, inputs, heads, scores.mask(g))
     gated, gate = _gate(attention.result)

@@ -8,6 +8,7 @@ from onnxopt.graph.values import dims, rank, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.attention.heads import LAST_TWO_SWAPPED, spread, untransposed
 from onnxopt.rules.attention.structure import attention_at
+from onnxopt.rules.stripe import Unspellable, known_dims, shape_tensor
 
 
 @rule(op("Softmax", name="softmax"), stage=Stage.RUNTIME)
@@ -25,7 +26,7 @@ def grouped_queries(g: Builder, softmax: Node) -> Outcome:
     if keys is None or values is None or order != LAST_TWO_SWAPPED:
         return None
     heads, shared = static_dim(q, 1), static_dim(keys, 1)
-    depths = static_dim(q, 3), static_dim(values, 3)
+    depths = static_dim(q, 3) or 0, static_dim(values, 3) or 0
     if not heads or not shared or static_dim(values, 1) != shared or not all(depths):
         return None
     if not heads == static_dim(repeated_keys, 1) == static_dim(attention.values, 1):
@@ -34,15 +35,21 @@ def grouped_queries(g: Builder, softmax: Node) -> Outcome:
     if mask is not None and (rank(mask) or 0) > 2 and static_dim(mask, -3) != 1:
         return Declined("the mask differs from head to head")
     if mask is not None and (rank(mask) or 0) > 1 and static_dim(mask, -2) != 1:
-        if (dims(attention.result) or ())[2] != (dims(q) or ())[2]:
+        if known_dims(attention.result)[2] != known_dims(q)[2]:
             return Declined("the mask may have more rows than there are queries")
         mask = g.op(
             "Concat", *[spread(g, mask, {-2: (q, -2)})] * (heads // shared), axis=(rank(mask) or 0) - 2
         )
-    rows = g.op("Reshape", q, shape=[0, shared, -1, depths[0]])
+    tokens = known_dims(q)[2]
+    try:  # A −1 in place of the tokens could not be resolved in an empty batch.
+        grouped = shape_tensor(g, [0, shared, tokens * (heads // shared), depths[0]], [q])
+        apart = shape_tensor(g, [0, heads, tokens, depths[1]], [q])
+    except Unspellable:
+        return Declined("no value holds the number of queries")
+    rows = g.op("Reshape", q, grouped)
     result = attention.build(g, rows, g.op("Transpose", keys, perm=LAST_TWO_SWAPPED), values, mask)
     g.consume(*attention.nodes)
-    return g.replace_values({attention.result: g.op("Reshape", result, shape=[0, heads, -1, depths[1]])})
+    return g.replace_values({attention.result: g.op("Reshape", result, apart)})
 
 
 def _unrepeated(value: Value) -> Value | None:

@@ -44,6 +44,7 @@ def rotary_embedding(g: Builder, add: Node, cos: Value, sin: Value, **_: Node | 
     """x · cos + Concat(−x₂, x₁) · sin = RotaryEmbedding(x, cos, sin), where x₁ and x₂ are the halves of x.
 
     All rotations by the same angles are replaced together, as they share the tables that the op needs.
+    The kernel refuses an empty batch or sequence; `--skip rotary_embedding` keeps those possible.
     """
     if (own := _as_rotation(add)) is None or (own.cos, own.sin) != (cos, sin):
         return None
