@@ -186,3 +186,11 @@ def test_softmax():
     recognized(body, "8,8,8", lowest=-np.inf, axis=[1], over=[1], becomes=["Softmax"])
     assert "Exp" in recognized(body, "8,8,8", lowest=-np.inf, axis=[1], over=[2]).ops
     assert "Exp" in recognized(body, "8,8,8", lowest=-np.inf, axis=[2], over=[1]).ops
+
+
+@pytest.mark.parametrize(("keepdims", "fires"), [(1, True), (0, False)])
+def test_statistic_must_have_its_axes_before_it_is_expanded(keepdims, fires):
+    body = f"""q = Mul(x, x) v = ReduceMean<keepdims={keepdims}>(q, last) a = Add(v, eps) r = Sqrt(a)
+        e = Expand(r, square) y = Div(x, e)"""
+    result = recognized(body, "8,8", square=[8, 8], opset=23, options={"only": ["normalization"]})
+    assert ("RMSNormalization" in result.ops) == fires

@@ -117,7 +117,12 @@ class _Moments(Formula):
             return self._average(node, depth)
         if kind(node) in VIEWS:
             inner = self._expand(first_input(node), depth)
-            if lines_up(node.outputs[0], self.x, self.axes):
+            # A constant is read as it broadcasts, and a statistic must have its axes back before it does.
+            if inner.terms.keys() == {ONE}:
+                is_faithful = kind(node) == "Expand"
+            else:
+                is_faithful = kind(node) != "Expand" or rank(node.inputs[0]) == rank(self.x)
+            if is_faithful and lines_up(node.outputs[0], self.x, self.axes):
                 return inner
         elif kind(node) in _FLOORS:
             if len(variables) == 1 and all(v in variables or scalar(v) == 0 for v in given_inputs(node)):
