@@ -11,7 +11,16 @@ from typing import NamedTuple, TypeVar
 
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.graph.nodes import first_input, given_inputs, input_at, kind, nested, operand, subgraphs
+from onnxopt.graph.nodes import (
+    first_input,
+    given_inputs,
+    input_at,
+    kind,
+    nested,
+    operand,
+    passed_on,
+    subgraphs,
+)
 from onnxopt.graph.ops import RESHAPES
 from onnxopt.graph.symbols import new_symbol
 from onnxopt.graph.values import FLOAT, Dim, is_float, rank, scalar
@@ -31,7 +40,7 @@ def stacked_bags_as_rows(g: Builder, loop: Node, limit: Value, goes_on: Value) -
     body = subgraphs(loop)[0]
     if len(body.outputs) != 2 or len(loop.inputs) != 2 or not (trip := _trip(g, body, body.inputs[0], limit)):
         return None
-    again = _past_identity(body.outputs[0])
+    again = passed_on(body.outputs[0])
     if not scalar(goes_on) or not (again is body.inputs[1] or scalar(again)):
         return None
     return _replace(g, trip.pooled(body.outputs[1]), keepdims=0)
@@ -78,11 +87,6 @@ def _replace(g: Builder, pooled: _Pooled | None, keepdims: int) -> Outcome:
     if pooled is None or pooled.keepdims != keepdims:
         return None
     return g.replace(g.op(pooled.reduction, pooled.rows, axes=[1], keepdims=0))
-
-
-def _past_identity(value: Value) -> Value:
-    node = value.producer()
-    return first_input(node) if node is not None and kind(node) == "Identity" else value
 
 
 def _trip(g: Builder, body: Graph, counter: Value, limit: Value) -> _Trip | None:
@@ -157,7 +161,7 @@ class _Trip:
         return None
 
     def pooled(self, value: Value) -> _Pooled | None:
-        node = _past_identity(value).producer()
+        node = passed_on(value).producer()
         if node is None:
             return None
         if kind(node) == "If":
