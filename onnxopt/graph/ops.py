@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx_ir import Node
+from onnx_ir import DataType, Node, Value
 
 from onnxopt.graph.nodes import MICROSOFT, kind, nested, operand, signature_of
 
@@ -53,6 +53,11 @@ DISCONTINUOUS = (
     | _ops("Round Sign ThresholdedRelu Unique DynamicQuantizeLinear QuantizeLinear")
     | _ops("ai.onnx.ml.TreeEnsemble ai.onnx.ml.TreeEnsembleClassifier ai.onnx.ml.TreeEnsembleRegressor")
 )
+
+
+def is_tiny_type(value: Value) -> bool:
+    """Whether its type is a float8 or narrower. Gather, Slice and Tile take none of those."""
+    return value.dtype is not None and value.dtype > DataType.BFLOAT16
 
 
 def is_random(node: Node) -> bool:

@@ -118,3 +118,8 @@ def test_stays_below_what(body):
 def test_moves_only_where_enough_is_left_out(length, call, stop, cut):
     text = f"(float[N,{length},8] x) => (float[N,?,8] y) {{ h = {call}  y = Slice(h, zero, stop, one) }}"
     assert selected(hoisted(text, stop=[stop])) == [cut]
+
+
+def test_float8_is_not_gathered():
+    text = "(float[16,8] x) => (float[8] y) { a = Cast<to=17>(x) b = Cast<to=1>(a) y = Gather(b, i) }"
+    assert selected(hoisted(text, i=0, opset=19, ir=9)) == ["b"]

@@ -215,3 +215,21 @@ def test_transpose_that_exists_anyway_is_no_saving():
     text = f"""(float[2,4,4,4] x) => (float[2,4,4,4] y, float[2,4,2,4] z) {{
         y = {LAST}(x)  s = Slice(x, zero, two, three)  z = {LAST}(s) }}"""
     check(text, zero=[0], two=[2], three=[3], options=ALONE, becomes=["Transpose", "Slice"])
+
+
+def test_batch_norm_leaves_its_attributes_behind():
+    body = "b = BatchNormalization<epsilon=0.01, momentum=0.5>(a, gamma, beta, mean, var)"
+    result = between(body, inward=FIRST, outward=LAST, shape="N,H,W,4", **batchnorm(4))
+    assert result.ops == ["Mul", "Add"]
+
+
+def test_float8_is_not_transposed():
+    text = f"(float8e4m3fn[2,3,4,5] x) => (float[2,4,5,3] y) {{ a = Cast<to=1>(x) y = {LAST}(a) }}"
+    check(text, opset=19, ir=9, options=ALONE, sizes=[], becomes=["Cast", "Transpose"])
+
+
+def test_interpolation_of_integers_keeps_its_layout():
+    text = f"""(uint8[1,3,6,6] x) => (uint8[1,3,11,13] y) {{
+        a = {LAST}(x) b = Resize<mode="linear">(a, "", "", s) y = {FIRST}(b) }}"""
+    sizes = [{"x": np.random.default_rng(0).integers(0, 255, (1, 3, 6, 6))}]
+    check(text, s=[1, 11, 13, 3], options=ALONE, sizes=sizes, becomes=["Transpose", "Resize", "Transpose"])

@@ -9,7 +9,15 @@ from typing import NamedTuple
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import first_input, given_inputs, kind
-from onnxopt.graph.ops import CONVOLUTIONS, ELEMENTWISE, POOLS, QUANTIZERS, REDUCTIONS, SOFTMAXES
+from onnxopt.graph.ops import (
+    CONVOLUTIONS,
+    ELEMENTWISE,
+    POOLS,
+    QUANTIZERS,
+    REDUCTIONS,
+    SOFTMAXES,
+    is_tiny_type,
+)
 from onnxopt.graph.values import all_readers, is_constant, is_float, is_pinned
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.hoisting.selection import Selection, selection
@@ -90,6 +98,8 @@ def _step(node: Node, stripe: Stripe, taken: Selection) -> _Step | None:
         return None
     # Runtimes fuse an op with the DequantizeLinear before it, so nothing may come between them.
     if any(kind(value.producer()) in QUANTIZERS for value in given_inputs(node)):
+        return None
+    if any(map(is_tiny_type, given_inputs(node))):
         return None
     for index, (value, source) in enumerate(zip(node.inputs, found, strict=True)):
         if source is None or spans(source, value):

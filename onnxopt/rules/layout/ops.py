@@ -31,8 +31,9 @@ from onnxopt.graph.ops import (
     RESIZES,
     SOFTMAXES,
     UNARY,
+    is_tiny_type,
 )
-from onnxopt.graph.values import dims, numpy_dtype, rank, size, static_dim
+from onnxopt.graph.values import dims, is_constant, is_float, numpy_dtype, rank, size, static_dim
 from onnxopt.rewrite import Builder
 from onnxopt.rules.affine import Affine, as_affine, narrowed
 from onnxopt.rules.layout.shuffles import SHUFFLES, channels_last_shuffle
@@ -73,6 +74,8 @@ def obstacle(node: Node, perm: Perm) -> str | None:
         return "works at another rank, or an unknown one"
     if any(rank(value) is None for value in node.outputs) or operand(node, "axes") is DYNAMIC:
         return "has axes that are known only at run time"
+    if any(is_tiny_type(v) and not is_constant(v) for v in (*data_inputs(node), *node.outputs)):
+        return "works on a type that not every opset can transpose"
     if op in SOFTMAXES and opset_of(node) < 13:
         start = operand(node, "axis") % len(perm)
         if perm[start:] != tuple(range(start, len(perm))):
@@ -81,8 +84,11 @@ def obstacle(node: Node, perm: Perm) -> str | None:
         return "has axes that are known only at run time"
     if op == "Gather" and rank(node.inputs[1]) not in (0, 1):
         return "has indices with axes of their own"
-    if op in RESIZES and operand(node, "mode") != "nearest" and not _resizes_planes(node, perm):
-        return "interpolates, which runtimes do only on the last axes"
+    if op in RESIZES and operand(node, "mode") != "nearest":
+        if not _resizes_planes(node, perm):
+            return "interpolates, which runtimes do only on the last axes"
+        if not is_float(node.outputs[0]):
+            return "interpolates integers, which runtimes round differently in each layout"
     if op in QUANTIZE | DEQUANTIZE and (operand(node, "block_size") or rank(node.inputs[1]) not in (0, 1)):
         return "quantizes by blocks"
     if op in SHUFFLES and (inverse(perm) != to_channels_first(4) or not static_dim(first_input(node), 1)):
@@ -134,7 +140,7 @@ def convert(g: Builder, node: Node, data: list[Value], perm: Perm) -> list[Value
         return [g.op("ReduceMean", data[0], like=node, axes=sorted(place[2:]))]
     if op == "BatchNormalization":
         scale, shift = (array[None].transpose(perm) for array in _scale_and_shift(node) or ())
-        return [g.op("Add", g.op("Mul", data[0], scale), shift, like=node)]
+        return [g.op("Add", g.op("Mul", data[0], scale), shift)]
     if op in SHUFFLES:
         return [channels_last_shuffle(g, node, data[0])]
     inputs = list(node.inputs)
