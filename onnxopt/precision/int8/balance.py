@@ -8,8 +8,6 @@ import numpy as np
 
 from onnxopt.graph.values import Array
 
-# No channel is taken to be quieter than this share of the mean.
-_FLOOR = 0.25
 # What is assumed where one sample is all there is.
 _BLIND_OVERSHOOT = 2.0
 
@@ -22,6 +20,8 @@ class Balance:
     weights: Array
     # The share of the channels' spread that moves into the weights.
     strength: float
+    # No channel is taken to be quieter than this share of the mean.
+    floor: float = 0.25
 
     @property
     def divisors(self) -> Array:
@@ -30,7 +30,7 @@ class Balance:
     def _divisors(self, reach: Array) -> Array:
         """A channel that calibration found quiet may be loud on other inputs, so none is raised by much."""
         data, weights = (
-            np.maximum(size, _FLOOR * size.mean() + 1e-12) for size in (reach.max(0), self.weights)
+            np.maximum(size, self.floor * size.mean() + 1e-12) for size in (reach.max(0), self.weights)
         )
         divisors = data**self.strength / weights ** (1 - self.strength)
         return np.asarray(divisors / np.median(divisors), np.float32)

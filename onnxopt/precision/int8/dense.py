@@ -68,8 +68,13 @@ class Dense(Unit):
         if self.seen.count < _LEAST_ROWS * len(zeros):
             return Smoothing(zeros, zeros + signs, form.rotates)
 
+        # With one scale for all tokens, a raised channel that turns loud coarsens them all.
+        floor = Balance.floor if form.is_per_token else 1.0
+
         def best(centre: Array) -> tuple[float, Smoothing]:
-            balances = (Balance(self.seen.peaks - centre, largest, strength) for strength in _STRENGTHS)
+            balances = (
+                Balance(self.seen.peaks - centre, largest, strength, floor) for strength in _STRENGTHS
+            )
             tried = (
                 Smoothing(
                     centre, signs * each.divisors, form.rotates, each.overshoot if form is Form.STATIC else 1
