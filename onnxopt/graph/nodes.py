@@ -37,6 +37,10 @@ class Signature:
     defaults: dict[str, Any]
     attribute_types: dict[str, ir.AttributeType]
 
+    def input_type(self, index: int) -> str:
+        """The last formal input stands for all that follow it."""
+        return self.input_types[min(index, len(self.input_types) - 1)]
+
     def attribute_name(self, operand: str) -> str | None:
         return next((n for n in (operand, _OLD_NAMES.get(operand)) if n in self.attribute_types), None)
 
@@ -102,7 +106,7 @@ def operand(node: Node, name: str, default: Any = None) -> Any:
     """An attribute, or the input that took its place in a later opset, as plain Python numbers.
 
     If it is absent, the result is the schema's default, or else `default`. An input that is not
-    constant gives DYNAMIC. One of a higher rank is flattened, as runtimes do.
+    constant gives DYNAMIC. One of a higher rank is flattened, and a lone axis is a list, as in runtimes.
     """
     known = signature_of(node)
     if known is not None and name in known.inputs:
@@ -110,7 +114,9 @@ def operand(node: Node, name: str, default: Any = None) -> Any:
         if value is None:
             return default
         array = constant(value)
-        return DYNAMIC if array is None else (array.ravel() if array.ndim > 1 else array).tolist()
+        if array is None:
+            return DYNAMIC
+        return (array.ravel() if array.ndim > 1 or name == "axes" else array).tolist()
     if known is not None:
         name = known.attribute_name(name) or name
     if (attribute := node.attributes.data.get(name)) is not None:

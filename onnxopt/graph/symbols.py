@@ -117,6 +117,17 @@ def _operands(dim: Dim, name: str) -> list[Dim]:
     return [item for item in arguments if isinstance(item, int | Symbolic)] if function == name else [dim]
 
 
+def are_related(a: Dim, b: Dim) -> bool:
+    """Whether some symbol occurs in both, if only as one side of a broadcast."""
+
+    def atoms(dim: Dim) -> set[Dim]:
+        own = dim.atoms if isinstance(dim, Symbolic) else []
+        sides = (side for atom in own for side in _operands(atom, "broadcast"))
+        return {atom for side in sides if isinstance(side, Symbolic) for atom in side.atoms}
+
+    return not atoms(a).isdisjoint(atoms(b))
+
+
 def age(dim: Dim) -> list[tuple[Monomial, int]]:
     """A sort key: numbers come first, and then the sizes that were met earliest."""
     return sorted(_terms(dim).items(), reverse=True)

@@ -65,6 +65,14 @@ def elements(value: Value | None) -> list[Dim | None] | None:
     return None if array is None else list(array.flat)
 
 
+def decided(value: Value | None) -> Array | None:
+    """The contents in the value's own type, if they are all numbers."""
+    held = contents(value)
+    if value is None or held is None or not all(isinstance(item, int) for item in held.flat):
+        return None
+    return held.astype(numpy_dtype(value))
+
+
 def stored_bytes(value: Value) -> int:
     tensor = value.const_value
     if isinstance(tensor, ir.StringTensor):

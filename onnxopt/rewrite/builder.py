@@ -158,10 +158,9 @@ def _value(given: Sequence[Input], index: int, known: Signature | None) -> Value
     if isinstance(item, np.ndarray | np.generic):
         return new_constant(np.asarray(item))
     assert known is not None, "an op without a schema takes arrays, not plain numbers"
-    variables = [known.input_types[min(i, len(known.input_types) - 1)] for i in range(len(given))]
-    for peer, variable in zip(given, variables, strict=True):
-        if variable == variables[index] and isinstance(peer, Value):
+    for place, peer in enumerate(given):
+        if known.input_type(place) == known.input_type(index) and isinstance(peer, Value):
             return new_constant(np.array(item, numpy_dtype(peer)))
     array = np.array(item)
-    is_real = variables[index] == "tensor(float)" or (array.size and array.dtype.kind == "f")
+    is_real = known.input_type(index) == "tensor(float)" or (array.size and array.dtype.kind == "f")
     return new_constant(array.astype(np.float32 if is_real else np.int64))

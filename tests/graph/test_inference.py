@@ -164,3 +164,45 @@ def test_numbers_that_overflow_are_left_to_the_runtime():
         "c = Cast<to=6>(big)  y = Mul(half, half)", big=[2**40 + 3], half=np.int32([2**16 + 1])
     )
     assert result == (1,)
+
+
+@pytest.mark.parametrize(
+    ("call", "constants"),
+    [
+        ('Einsum<equation="...ij,...kj->...ik">(w, x)', {"w": weights(1, 3, 8)}),
+        ('Einsum<equation="bij,bij->bij">(w, x)', {"w": weights(1, 1, 8)}),
+        ('Einsum<equation="bij,cij->bci">(x, x)', {}),
+        (
+            'ConvTranspose<auto_pad="SAME_UPPER", strides=[2], output_padding=[1]>(v, w)',
+            {"v": weights(1, 1, 5), "w": weights(1, 1, 4)},
+        ),
+        ("Squeeze(w, none)", {"w": weights(3, 1, 2), "none": np.zeros(0, np.int64)}),
+    ],
+)
+def test_the_runtime_is_believed_where_onnx_infers_otherwise(call, constants):
+    inferred(f"y = {call}", **constants)
+
+
+def test_an_einsum_keeps_its_dims():
+    result, (n, m, _) = inferred('y = Einsum<equation="...ij,...kj->...ik">(x, x)')
+    assert result == (n, m, m)
+
+
+@pytest.mark.parametrize("error", [AssertionError, AttributeError, RuntimeError])
+def test_a_failure_of_inference_only_leaves_dims_unknown(monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    for name in ("by_schema", "by_formula", "computed_contents", "control._common"):
+        monkeypatch.setattr(f"onnxopt.graph.inference.{name}", fail)
+    proto = model(
+        f"(float[N,M,8] x) => (float[] z) {{ {LOOP.format('Tanh(acc)')}  z = Sin(y) }}", **CONSTANTS
+    )
+    loaded = load(Source(proto))
+    body = loaded.value("y").producer().attributes["body"].value
+    assert dims(loaded.value("y")) is dims(body.inputs[2]) is None
+
+
+def test_a_computed_entry_that_could_be_zero_is_not_the_size_of_a_full_tensor():
+    result, (n, _, _) = inferred(f"{DIMS}  t = Concat<axis=0>(n, back)  y = Reshape(w, t)", w=weights(4, 6))
+    assert result[0] != n

@@ -102,3 +102,8 @@ def test_functions_are_converted_too():
 def test_what_cannot_be_written_is_named(nodes, old, new, message):
     with pytest.raises(BadInput, match=message):
         rewrite(graph(nodes, old), opset=new)
+
+
+def test_a_lone_axis_becomes_a_list():
+    text = "(float[N,4] x) => (float[N,1,4] y) { y = Unsqueeze(x, axis) }"
+    assert check(text, axis=1, options={"opset": 11}).attribute("Unsqueeze", "axes") == [1]

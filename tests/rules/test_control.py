@@ -196,3 +196,20 @@ def test_a_sequence_that_is_an_output_is_neither_folded_nor_split():
 def test_an_optional_input_is_asked_at_run_time():
     text = "(optional(float[2]) o) => (bool y) { y = OptionalHasElement(o) }"
     check(text, sizes=(), becomes=["OptionalHasElement"])
+
+
+def test_a_branch_that_gives_gemm_a_vector_can_work():
+    nodes = "s = Shape(x)  d = Gather(s, zero)  k = Equal(d, one)  " + branches(
+        "p = Squeeze(x, zero)", "q = Neg(x)", "k", "a"
+    )
+    text = f"(float[N,4] x) => (float[N,3] y) {{ {nodes}  y = Gemm(a, w) }}"
+    assert "If" in check(text, zero=[0], one=[1], w=weights(4, 3)).ops
+
+
+def test_a_split_of_width_one_that_drops_its_axis_stays():
+    nodes = "q = SplitToSequence<axis=1, keepdims=0>(x, one)  r = SequenceAt(q, one)  z = Shape(r)"
+    check(
+        f"(float[N,4] x) => (int64[?] z) {{ {nodes} }}",
+        one=1,
+        becomes=["SplitToSequence", "SequenceAt", "Shape"],
+    )

@@ -110,3 +110,20 @@ def test_a_kept_shape_survives():
         f"(float[N,M,8] x) => (float[N,M,2,4] y) {{ {DIMS} {nodes} }}", options={"keep": ["t"]}, **CONSTANTS
     )
     assert any("t" in node.output for node in result.proto.graph.node)
+
+
+def test_a_computed_zero_copies_a_dim_of_the_tensor_before_it():
+    nodes = "t = Concat<axis=0>(n, rest)  f = Reshape(w, rest)  y = Reshape(f, t)"
+    shaped(nodes, "float[?,?] y", "float[N,M,8] x, float[K,6] w", ({"N": 0}, {"N": 2}))
+
+
+def test_integers_are_not_flattened_before_opset_9():
+    nodes = "s = Shape(x)  n = Gather(s, v0)  m = Gather(s, v1)  p = Mul(m, v2)  t = Concat<axis=0>(n, p)  y = Reshape(x, t)"
+    result = check(f"(int64[N,M,2] x) => (int64[N,?] y) {{ {nodes} }}", opset=8, **CONSTANTS)
+    assert "Flatten" not in result.ops
+
+
+@pytest.mark.parametrize(("to", "big"), [(6, np.int32([2**30])), (7, [2**62])])
+def test_a_multiple_of_a_size_may_overflow(to, big):
+    nodes = f"c = Cast<to={to}>(n)  p = Mul(c, big)  q = Cast<to=7>(p)  y = Less(q, v0)"
+    shaped(nodes, "bool[1] y", big=big)

@@ -139,3 +139,7 @@ def test_a_cast_from_float_does_not_wrap_like_one_from_an_integer():
 
 def test_cast_like_needs_only_the_type():
     viewed("y = CastLike(x, w)", 2, "Cast", "int32[N,8]", w=np.float32(1))
+
+
+def test_huge_steps_do_not_overflow():
+    viewed("a = Slice(x, v0, p, v0, p)  y = Slice(a, v0, p, v0, p)", 4, "Slice", p=[2**40])

@@ -11,14 +11,14 @@ from typing import TypeVar
 
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.graph.inference.control import infer_control_flow
+from onnxopt.graph.inference.control import forget_supposed, infer_control_flow
 from onnxopt.graph.inference.facts import UNKNOWN, Inferred, overlay
 from onnxopt.graph.inference.formulas import by_formula
 from onnxopt.graph.inference.microsoft import by_runtime_definition
 from onnxopt.graph.inference.schemas import by_schema, type_proto
 from onnxopt.graph.inference.shape_tensors import computed_contents
 from onnxopt.graph.nodes import subgraphs
-from onnxopt.graph.symbols import Dim, is_unwieldy, new_symbol
+from onnxopt.graph.symbols import Dim, Symbolic, is_unwieldy, new_symbol
 from onnxopt.graph.values import Array, dims, elements, set_dims
 
 __all__ = ["forget", "infer", "infer_graph", "new_symbol", "type_proto"]
@@ -34,7 +34,7 @@ def infer_graph(graph: Graph) -> None:
 def infer(node: Node) -> list[Value]:
     """Bring the node's outputs up to date, and return those about which more is known now."""
     if subgraphs(node):
-        results = infer_control_flow(node, infer_graph, forget)
+        results = _found(lambda node: infer_control_flow(node, infer_graph, forget), node)
     else:
         results = _found(by_schema, node) or _found(by_runtime_definition, node)
         if shapes := _found(by_formula, node):
@@ -51,7 +51,7 @@ def _found(source: Callable[[Node], list[T]], node: Node) -> list[T]:
     """Nothing is known where operands are unknown or do not fit, as in a branch that never runs."""
     try:
         return source(node)
-    except (ArithmeticError, LookupError, TypeError, ValueError):
+    except Exception:
         return []
 
 
@@ -62,9 +62,7 @@ def forget(graph: Graph) -> None:
             set_dims(value, None)
             value.meta.pop("contents", None)
         for body in subgraphs(node):
-            body.meta.pop("first dims", None)
-            for formal in body.inputs:
-                set_dims(formal, None)
+            forget_supposed(body)
             forget(body)
 
 
@@ -80,7 +78,7 @@ def _learn(value: Value, result: Inferred) -> bool:
 
 
 def _is_usable(dim: Dim | None) -> bool:
-    return dim >= 0 if isinstance(dim, int) else dim is not None and not is_unwieldy(dim)
+    return dim >= 0 if isinstance(dim, int) else isinstance(dim, Symbolic) and not is_unwieldy(dim)
 
 
 def _learn_contents(value: Value, found: Array) -> bool:

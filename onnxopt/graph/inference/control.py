@@ -24,8 +24,9 @@ def infer_control_flow(node: Node, infer_graph: Pass, forget: Pass) -> list[Infe
             return _loop(node, bodies[0], infer_graph, forget)
         if kind(node) == "Scan" and opset_of(node) > 8:
             return _scan(node, bodies[0], infer_graph, forget)
-    except (IndexError, ValueError):
-        forget(bodies[0])  # The body does not fit the node. The runtime will judge it.
+    except Exception:  # The body does not fit the node. The runtime will judge it.
+        forget_supposed(bodies[0])
+        forget(bodies[0])
     for body in bodies:
         infer_graph(body)
     if kind(node) != "If":
@@ -34,6 +35,12 @@ def infer_control_flow(node: Node, infer_graph: Pass, forget: Pass) -> list[Infe
         taken = operand(node, "then_branch" if condition == [True] else "else_branch")
         return [(value.type, dims(value)) for value in taken.outputs]
     return [_either(*results) for results in zip(*(body.outputs for body in bodies), strict=False)]
+
+
+def forget_supposed(body: Graph) -> None:
+    body.meta.pop("first dims", None)
+    for formal in body.inputs:
+        set_dims(formal, None)
 
 
 def _either(a: Value, b: Value) -> Inferred:

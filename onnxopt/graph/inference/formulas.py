@@ -9,11 +9,22 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx_ir import Node
 
+from onnxopt.graph.equation import einsum_labels
 from onnxopt.graph.inference.facts import Partial
 from onnxopt.graph.nodes import DYNAMIC, given_inputs, input_at, kind, operand, symbolic_operand
 from onnxopt.graph.ops import BROADCASTING, CONVOLUTIONS, POOLS, UNARY
 from onnxopt.graph.slicing import sliced_length, slices
-from onnxopt.graph.symbols import Dim, age, at_most, broadcast, function_of, maximum, product, quotient
+from onnxopt.graph.symbols import (
+    Dim,
+    Symbolic,
+    age,
+    at_most,
+    broadcast,
+    function_of,
+    maximum,
+    product,
+    quotient,
+)
 from onnxopt.graph.values import Dims, dims, elements, scalar
 from onnxopt.graph.window import window
 
@@ -75,6 +86,20 @@ def _matmul(node: Node, source: Dims) -> Partial:
     return product_dims(source, dims(node.inputs[1]))
 
 
+@_formula("Einsum")
+def _einsum(node: Node, source: Dims) -> Partial:
+    if (labels := einsum_labels(node)) is None:
+        return None
+    terms, result = labels
+    axes = [
+        dict(zip(term, dims(value) or (), strict=True))
+        for term, value in zip(terms, node.inputs, strict=True)
+    ]
+    columns = ([sizes[label] for sizes in axes if label in sizes] for label in result)
+    # ONNX takes a leading 1 for the size, and a runtime may reject a file that states another number.
+    return [None if sizes[0] == 1 and len(set(sizes)) > 1 else broadcast(sizes) for sizes in columns]
+
+
 @_formula("Expand")
 def _expand(node: Node, source: Dims) -> Partial:
     return broadcast_dims([source, elements(node.inputs[1])])
@@ -94,6 +119,9 @@ def _reshape(node: Node, source: Dims) -> Partial:
     for axis, size in enumerate(target):
         if size == 0 and not operand(node, "allowzero"):
             result[axis] = source[axis] if has_rank else None
+        elif isinstance(size, Symbolic) and has_rank and at_most(1, product(source)) and not at_most(1, size):
+            # It could be 0 at run time, which for a tensor that is never empty cannot be the size.
+            result[axis] = None
     rest = [size for size in result if size is not None and size != -1]
     if -1 not in result and None not in result:
         return result

@@ -4,15 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from onnxopt.graph.inference.facts import Inferred
-from onnxopt.graph.nodes import Signature, kind, operand, signature, signature_of
+from onnxopt.graph.nodes import Signature, input_at, kind, operand, signature, signature_of
 from onnxopt.graph.ops import CONVOLUTIONS, ELEMENTWISE, POOLS
-from onnxopt.graph.values import SMALL, Array, Dim, Dims, constant, contents, dims, is_constant, size
+from onnxopt.graph.values import (
+    SMALL,
+    Array,
+    Dim,
+    Dims,
+    constant,
+    decided,
+    dims,
+    is_constant,
+    size,
+    static_dim,
+)
 from onnxopt.graph.window import window
 
 # ONNX Runtime's ops whose results are typed and shaped like those of a standard op.
@@ -81,9 +91,7 @@ def _data(value: Value) -> Array | None:
     if is_constant(value):
         most = SMALL if value.dtype.is_integer() else _MOST_FLOATS * value.dtype.is_floating_point()
         return constant(value) if most and (size(value) or 0) <= most else None
-    held = contents(value)
-    is_known = held is not None and all(isinstance(item, int) for item in held.flat)
-    return np.asarray(held, value.dtype.numpy()) if is_known else None
+    return decided(value)
 
 
 def _setting(attribute: ir.Attr) -> Hashable:
@@ -95,8 +103,7 @@ def _setting(attribute: ir.Attr) -> Hashable:
 
 def _type_of_peer(node: Node, index: int, known: Signature) -> ir.TypeProtocol | None:
     """After an unknown op, an input's type follows from another that the schema ties it to."""
-    variables = [known.input_types[min(i, len(known.input_types) - 1)] for i in range(len(node.inputs))]
-    peers = (v for v, variable in zip(node.inputs, variables, strict=True) if variable == variables[index])
+    peers = (v for i, v in enumerate(node.inputs) if known.input_type(i) == known.input_type(index))
     return next((peer.type for peer in peers if peer is not None and peer.type is not None), None)
 
 
@@ -122,11 +129,16 @@ def _ask(node: Node, known: Signature, inputs: Sequence[_Input]) -> _Answer:
 def _undisputed(node: Node, answer: _Answer) -> _Answer:
     """Withdraw the sizes that runtimes do not agree with."""
     op = kind(node)
-    if (op in CONVOLUTIONS or op in POOLS) and (operand(node, "ceil_mode") or window(node) is None):
+    has_window = op in CONVOLUTIONS or op in POOLS or any(operand(node, "output_padding", ()))
+    if has_window and (operand(node, "ceil_mode") or window(node) is None):
         return [(t, shape and (*shape[:2], *[None] * (len(shape) - 2))) for t, shape in answer]
-    # They round in another precision, and clamp the bounds of a backward Slice in another way.
-    if op in ("Resize", "Upsample", "Range", "Slice"):
+    # They round in another precision, clamp the bounds of a backward Slice in another way, and broadcast
+    # the operands of an Einsum.
+    if op in ("Resize", "Upsample", "Range", "Slice", "Einsum"):
         return [(t, shape and (None,) * len(shape)) for t, shape in answer]
+    # To them, an empty list of axes means every axis of size 1.
+    if op == "Squeeze" and (operand(node, "axes") == [] or static_dim(input_at(node, 1), 0) == 0):
+        return [(t, None) for t, _ in answer]
     return answer
 
 

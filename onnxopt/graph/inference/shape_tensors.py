@@ -58,6 +58,8 @@ _ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
 }
 _OTHERS = {"Cast", "Concat", "ConstantOfShape", "Expand", "Gather", "Range", "ReduceProd", "Shape", "Size"}
 _TRACKED = {*_ARITHMETIC, *RESHAPES, *_OTHERS, "Slice", "Split", "Transpose", "Where"}
+# An expression with such a number in it is no size but, say, a hash, and may well overflow.
+_HUGE_COEFFICIENTS = {ir.DataType.INT32: 2**24, ir.DataType.INT64: 2**33}
 
 
 def computed_contents(node: Node) -> list[Array]:
@@ -141,12 +143,15 @@ def _as_type(found: Any, value: Value) -> Array:
     """A fresh array with the value's dims. A number that would overflow its type is not known."""
     assert value.dtype is not None
     is_boolean, limit = value.dtype == ir.DataType.BOOL, 2 ** (value.dtype.bitwidth - 1)
+    huge = _HUGE_COEFFICIENTS.get(value.dtype, 0)
 
     def converted(item: Dim | None) -> Dim | None:
         if item is None or is_unwieldy(item):
             return None
         if is_boolean:
             return None if (is_zero := _equal(item, 0)) is None else not is_zero
-        return item if not isinstance(item, int) else int(item) if -limit <= item < limit else None
+        if isinstance(item, int):
+            return int(item) if -limit <= item < limit else None
+        return item if max(map(abs, item.terms.values())) < huge else None
 
     return np.array([converted(item) for item in np.array(found, object).flat], object).reshape(_shape(value))

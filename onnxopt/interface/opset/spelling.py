@@ -10,7 +10,7 @@ import onnx
 from onnx_ir import AttributeType, Node, Value
 
 from onnxopt.graph.nodes import DYNAMIC, Signature, input_at, operand, signature, signature_of
-from onnxopt.graph.values import contents, is_tensor, rank
+from onnxopt.graph.values import decided, is_tensor, rank
 from onnxopt.rewrite import Builder, Declined, Outcome
 
 _REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
@@ -24,8 +24,8 @@ def known_operand(node: Node, name: str) -> Any:
     found, known = operand(node, name), signature_of(node)
     if found is not DYNAMIC or known is None:
         return found
-    held = contents(node.inputs[known.inputs.index(name)])
-    return held.tolist() if held is not None and all(isinstance(x, int) for x in held.flat) else DYNAMIC
+    held = decided(node.inputs[known.inputs.index(name)])
+    return DYNAMIC if held is None else held.tolist()
 
 
 def respelled(

@@ -8,7 +8,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import given_inputs, kind, subgraphs, upstream
 from onnxopt.graph.ops import QUANTIZERS, is_pure
-from onnxopt.graph.values import SMALL, contents, is_constant, is_tensor, numpy_dtype, size, stored_bytes
+from onnxopt.graph.values import SMALL, decided, is_constant, is_tensor, size, stored_bytes
 from onnxopt.rewrite import ANY_OP, Builder, Declined, Outcome, Patch, op, rule
 from onnxopt.rewrite.guards import removal
 
@@ -30,9 +30,9 @@ def fold_constants(g: Builder, node: Node) -> Outcome:
     weights stay quantized.
     """
     results = [value for value in node.outputs if value.name]
-    if results and all(map(_is_decided, results)):
-        known = {value: g.constant(np.asarray(contents(value), numpy_dtype(value))) for value in results}
-        return g.replace(*map(known.get, node.outputs))
+    known = {value: array for value in results if (array := decided(value)) is not None}
+    if known and len(known) == len(results):
+        return g.replace(*(g.constant(known[value]) if value.name else None for value in node.outputs))
     if (depth := _depth(g, node)) is None or not all(map(is_tensor, results)):
         return None
     cone = upstream(results, lambda _: True)
@@ -55,11 +55,6 @@ def fold_constants(g: Builder, node: Node) -> Outcome:
     if (total := sum(map(stored_bytes, folded.values()))) > freed:
         return Declined(f"the result would take {total:,} bytes in the file")
     return g.replace(*map(folded.get, node.outputs))
-
-
-def _is_decided(value: Value) -> bool:
-    held = contents(value)
-    return held is not None and all(isinstance(item, int) for item in held.flat)
 
 
 def _depth(g: Builder, node: Node) -> int | None:

@@ -38,7 +38,8 @@ def _fails_later(g: Builder, node: Node, body: Graph) -> bool:
     for later in _next_nodes(node):
         copy = g.adopt(copier.node(later))
         given, needed = rank(input_at(copy, 0)), _needed_rank(copy)
-        if given is not None and needed is not None and given != needed:
+        # ONNX Runtime's Gemm takes a vector for a row.
+        if given is not None and needed not in (None, given) and (kind(copy), given) != ("Gemm", 1):
             return True
     return False
 

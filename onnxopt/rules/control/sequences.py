@@ -80,7 +80,8 @@ def sequence_split(g: Builder, node: Node, x: Value) -> Outcome:
 
 
 def _drops_axis(split: Node) -> bool:
-    return input_at(split, 1) is None and not operand(split, "keepdims")
+    """The standard ignores keepdims if `split` is given. ONNX Runtime does so only if that is a vector."""
+    return rank(input_at(split, 1)) != 1 and not operand(split, "keepdims")
 
 
 def _takes_apart(node: Node) -> bool:
@@ -94,7 +95,8 @@ def sequence_piece(g: Builder, split: Node, x: Value, position: Value) -> Outcom
     """SequenceAt(SplitToSequence(x), i) = x[i], or the i-th Slice of x, along an axis of any size."""
     axis, width, index = operand(split, "axis"), operand(split, "split", 1), scalar(position)
     if _drops_axis(split):
-        return g.replace(g.op("Gather", x, position, axis=axis)) if rank(position) == 0 else None
+        is_row = input_at(split, 1) is None and rank(position) == 0
+        return g.replace(g.op("Gather", x, position, axis=axis)) if is_row else None
     if not isinstance(width, int) or index is None or index < 0:
         return None
     return g.replace(sliced(g, x, {axis: Cut(index * width, (index + 1) * width, 1)}))

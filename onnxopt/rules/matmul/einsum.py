@@ -1,12 +1,10 @@
 from __future__ import annotations
 
-import string
-from collections.abc import Sequence
-
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import given_inputs, operand
-from onnxopt.graph.values import dims, is_constant, is_float, rank
+from onnxopt.graph.equation import einsum_labels
+from onnxopt.graph.nodes import given_inputs
+from onnxopt.graph.values import dims, is_constant, is_float
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 
 
@@ -17,7 +15,7 @@ def einsum_as_matmul(g: Builder, node: Node) -> Outcome:
     With one operand and no sum it is a Transpose.
     """
     inputs = given_inputs(node)
-    if len(inputs) > 2 or (parsed := _parse(operand(node, "equation"), inputs)) is None:
+    if len(inputs) > 2 or (parsed := einsum_labels(node)) is None:
         return None
     terms, result = parsed
     if len(inputs) == 1:
@@ -45,22 +43,6 @@ def einsum_as_matmul(g: Builder, node: Node) -> Outcome:
     a = _arranged(g, inputs[first], terms[first], left)
     b = _arranged(g, inputs[1 - first], terms[1 - first], right)
     return g.replace(_arranged(g, g.op("MatMul", a, b), made, result))
-
-
-def _parse(equation: str, inputs: Sequence[Value]) -> tuple[list[str], str] | None:
-    """A label for each axis of the operands and of the result, or None for a diagonal or an unknown rank."""
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    terms, ranks = left.split(","), [rank(value) for value in inputs]
-    if len(terms) != len(inputs) or None in ranks:
-        return None
-    hidden = [(count or 0) - len(term.replace("...", "")) for term, count in zip(terms, ranks, strict=True)]
-    dots = string.digits[: max(hidden)]
-    if not arrow:
-        right = "..." + "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
-    terms = [term.replace("...", dots[len(dots) - n :]) for term, n in zip(terms, hidden, strict=True)]
-    result = right.replace("...", dots)
-    is_plain = [len(set(term)) for term in terms] == [len(term) for term in terms] == ranks
-    return (terms, result) if is_plain and len(set(result) & set("".join(terms))) == len(result) else None
 
 
 def _plan(a: str, b: str, inner: str, result: str) -> tuple[str, str, str] | None:

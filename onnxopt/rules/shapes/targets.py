@@ -6,7 +6,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.symbols import Dim, product, quotient
-from onnxopt.graph.values import Dims, dims, elements, is_constant
+from onnxopt.graph.values import Dims, dims, elements, is_constant, is_float
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 
 
@@ -25,8 +25,11 @@ def reshaped(g: Builder, x: Value, wanted: Sequence[Dim], *, nonzero: Dim = 1) -
             return g.op("Squeeze", x, axes=axes)
     if (target := _target(source or (), result, nonzero)) is not None:
         return g.op("Reshape", x, shape=target)
-    for axis in range(len(source) + 1) if source is not None else ():
-        if source is not None and result == (product(source[:axis]), product(source[axis:])):
+    # Before opset 9, Flatten takes only floats.
+    if source is None or (g.opset < 9 and not is_float(x)):
+        return None
+    for axis in range(len(source) + 1):
+        if result == (product(source[:axis]), product(source[axis:])):
             return g.op("Flatten", x, axis=axis)
     return None
 

@@ -5,7 +5,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand
 from onnxopt.graph.ops import REDUCTIONS, RESHAPES, UNARY
-from onnxopt.graph.symbols import Dim, quotient
+from onnxopt.graph.symbols import Dim, are_related, at_most, product, quotient
 from onnxopt.graph.values import constant, dims, elements, only_reader, rank
 from onnxopt.rewrite import Builder, Outcome, const, op, rule
 from onnxopt.rules.shapes.targets import proven_nonzero, reshaped
@@ -53,12 +53,13 @@ def _copies_alike(node: Node, x: Value) -> bool:
     before, after = dims(first_input(node)), dims(x)
 
     def is_safe(axis: int, entry: Dim | None) -> bool:
-        if isinstance(entry, int) and entry:
+        if entry is not None and (entry == -1 or at_most(1, entry)):
             return True
         if before is None or after is None:
             return False
         old, new = before[axis : axis + 1], after[axis : axis + 1]
-        if old == new or not entry:
+        # An entry that comes from elsewhere can be 0 while the tensor is full.
+        if old == new or not entry or not are_related(entry, product(before)):
             return old == new
         # Where the entry is empty, the original copied a right dim only if that is a multiple of it.
         return new == (entry,) or not old or quotient(old[0], entry) is None

@@ -50,9 +50,10 @@ def _composed(first: Cut, second: Cut, length: int | None) -> Cut | None:
     inner = None if outer is None else indices(second, len(outer))
     if outer is None or not inner:
         return None
-    taken = range(outer[inner[0]], outer[inner[-1]] + outer.step * inner.step, outer.step * inner.step)
-    end = taken[-1] + (1 if taken.step > 0 else -1)
-    return Cut(taken.start, -TO_THE_END if end < 0 else end, taken.step)
+    # A step that is never taken could overflow.
+    step = outer.step * inner.step if len(inner) > 1 else 1
+    end = outer[inner[-1]] + (1 if step > 0 else -1)
+    return Cut(outer[inner[0]], -TO_THE_END if end < 0 else end, step)
 
 
 @rule(op(RESHAPES - {"Identity"}, op("Slice", "x", name="cut"), name="node"))
