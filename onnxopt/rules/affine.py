@@ -26,6 +26,8 @@ ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
 AFFINE = ARITHMETIC | {"BatchNormalization"}
 # A larger shift masks or rounds on purpose, and regrouping the sum would undo that.
 _LARGEST_SHIFT = 2.0**13
+# float16 has so few digits that a sum with more than this in it loses the small terms.
+_LARGEST_HALF_SHIFT = 16
 _LONGEST_CHAIN = 8
 _LARGEST_CONSTANT = 2**16
 
@@ -79,6 +81,12 @@ def narrowed(array: Array, like: Value) -> Array | None:
     return np.asarray(array).astype(limits.dtype)
 
 
+def swamps(shift: Array, like: Value, most: float = _LARGEST_SHIFT) -> bool:
+    """Whether a sum in the type of `like` would lose too many digits if this shift had to cancel in it."""
+    limit = min(most, _LARGEST_HALF_SHIFT) if numpy_dtype(like) == np.float16 else most
+    return not np.abs(shift).max() <= limit
+
+
 def as_affine(node: Node | None) -> Affine | None:
     if node is None or kind(node) not in AFFINE or not is_float(node.outputs[0]):
         return None
@@ -99,7 +107,11 @@ def chain_to(value: Value) -> Affine:
         earlier = as_affine(chain.x.producer())
         if earlier is None or not _compose_compactly(earlier, chain):
             break
-        chain = earlier.then(chain)
+        longer = earlier.then(chain)
+        # In (1 − mask)·−1e9 + bias, one shift of −1e9 + bias would lose the bias.
+        if chain.nodes and swamps(longer.shift, value):
+            break
+        chain = longer
     return chain
 
 

@@ -185,3 +185,19 @@ def test_clamp_stays_after_a_maxpool_whose_conv_is_read_elsewhere():
         becomes=["Conv", "MaxPool", "Relu"],
         declines="another reader",
     )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Tanh(x)  c = Clip(t, minus, one)  y = Acos(c)",
+        "s = Sigmoid(x)  c = Clip(s, zero, one)  d = Sub(one, c)  y = Sqrt(d)",
+    ],
+)
+def test_clamp_that_keeps_a_rounding_error_from_becoming_nan_stays(body):
+    flat(body, declines="rounding error", sizes=[{"x": np.linspace(7, 19, 16000).reshape(-1, 16)}])
+
+
+def test_clip_without_an_upper_bound_is_no_gate():
+    after = flat("c = Clip<min=0.0>(x)  m = Mul(x, c)  y = Mul(m, sixth)", opset=10)
+    assert "HardSigmoid" not in after.ops

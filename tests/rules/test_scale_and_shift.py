@@ -180,3 +180,18 @@ def test_run_of_arithmetic_is_one_mul_and_one_add():
 )
 def test_arithmetic_whose_rounding_matters_stays(text):
     assert not check(text, big=12582912.0, k=3.0, three=3, options=ONLY).rules
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "far"), [("float", np.float32, -1e9), ("float16", np.float16, -1e3)]
+)
+def test_bias_is_not_lost_beside_a_mask(name, dtype, far):
+    text = f"({name}[2,4] x) => ({name}[2,4] y) {{ off = Sub(one, x)  mask = Mul(off, far)  y = Add(mask, bias) }}"
+    constants = {"one": dtype(1), "far": dtype(far), "bias": weights(4).astype(dtype)}
+    check(text, options=ONLY, sizes=[{"x": np.ones((2, 4))}], **constants)
+
+
+def test_float16_layer_takes_in_no_large_shift():
+    text = "(float16[N,4] x) => (float16[N,3] y) { c = Sub(x, mean)  y = Gemm(c, w) }"
+    constants = {"mean": np.float16(200), "w": weights(4, 3).astype(np.float16)}
+    check(text, options=ONLY, declines="precision", sizes=[{"x": 200 + weights(5, 4)}], **constants)

@@ -1,9 +1,15 @@
 from __future__ import annotations
 
-from onnx_ir import Node
+from onnx_ir import Node, Value
 
+from onnxopt.graph.nodes import kind
+from onnxopt.graph.values import readers
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 from onnxopt.rules.clamp import CLAMPS, Clamp, as_clamp, bounds
+
+# These give NaN just outside their domain.
+_PARTIAL = frozenset({"Acos", "Acosh", "Asin", "Atanh", "Log", "Pow", "Sqrt"})
+_NEAR = 32
 
 
 @rule(op(CLAMPS, name="node"))
@@ -12,7 +18,21 @@ def idle_clamp(g: Builder, node: Node) -> Outcome:
     if (clamp := as_clamp(node)) is None:
         return None
     low, high = bounds(clamp.x)
-    return g.replace(clamp.x) if clamp.low <= low and high <= clamp.high else None
+    if low < clamp.low or clamp.high < high:
+        return None
+    if 1 in (-clamp.low, clamp.high) and _guards_a_domain(node.outputs[0]):
+        return Declined(
+            "a runtime's Sigmoid or Tanh can pass 1 by a rounding error, which would give NaN here"
+        )
+    return g.replace(clamp.x)
+
+
+def _guards_a_domain(value: Value) -> bool:
+    """Whether one of the nearest nodes after the value is a partial function."""
+    near = readers(value)[:_NEAR]
+    for node in near:
+        near += [reader for result in node.outputs for reader in readers(result)][: _NEAR - len(near)]
+    return not _PARTIAL.isdisjoint(map(kind, near))
 
 
 @rule(op(CLAMPS, op(CLAMPS, name="first"), name="second"))

@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-import math
-
 import numpy as np
 from onnx_ir import Node, Value
 
@@ -10,6 +8,9 @@ from onnxopt.graph.values import FLOAT, is_constant, only_reader
 from onnxopt.rewrite import Builder, Outcome, op, rule
 from onnxopt.rules.affine import Affine, as_affine, chain_to
 from onnxopt.rules.clamp import as_clamp
+
+# A higher bound stands for none, as an old Clip's default does, and dividing by it would underflow.
+_HIGHEST = 2.0**16
 
 
 @rule(op({"Mul", "Div"}, name="node"), op("Clip", name="node"))
@@ -57,7 +58,9 @@ def _gate(g: Builder, value: Value) -> tuple[Value, float] | None:
     """A new HardSigmoid and h such that value = h·HardSigmoid."""
     node = value.producer()
     clamp = as_clamp(node)
-    if node is None or clamp is None or value.dtype != FLOAT or not 0 == clamp.low < clamp.high < math.inf:
+    if node is None or clamp is None or value.dtype != FLOAT or clamp.low != 0:
+        return None
+    if not 1 / _HIGHEST <= clamp.high <= _HIGHEST:
         return None
     chain = _scalar_chain_to(clamp.x)
     g.consume(*chain.nodes, node)

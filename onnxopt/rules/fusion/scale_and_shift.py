@@ -9,7 +9,7 @@ from onnxopt.graph.nodes import kind, upstream
 from onnxopt.graph.ops import DISCONTINUOUS, ELEMENTWISE
 from onnxopt.graph.values import rank, readers
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
-from onnxopt.rules.affine import ARITHMETIC, Affine, as_affine, chain_to
+from onnxopt.rules.affine import ARITHMETIC, Affine, as_affine, chain_to, swamps
 from onnxopt.rules.layer import LAYERS, Layer, as_layer
 
 # W·(x + c) = W·x + W·c cancels about c times more than the left side does. Pixel means are within this.
@@ -74,10 +74,10 @@ def fold_into_layer_after(g: Builder, consumer: Node, x: Value) -> Outcome:
     if chain.shifts and not layer.sees_only_its_input:
         with np.errstate(all="ignore"):
             rest = replace(chain, scale=np.ones(()), shift=np.asarray(chain.shift / chain.scale))
-        if len(chain.nodes) == 1 or not np.abs(rest.shift).max() <= _LARGEST_INPUT_SHIFT:
+        if len(chain.nodes) == 1 or swamps(rest.shift, x, _LARGEST_INPUT_SHIFT):
             return Declined("the shift would reach the layer's padding too")
         source, shift = rest.build(g), np.zeros(())
-    if np.abs(shift).max() > _LARGEST_INPUT_SHIFT:
+    if swamps(shift, x, _LARGEST_INPUT_SHIFT):
         return Declined("so large a shift would cost precision")
     weights = layer.weights()
     bias = layer.bias() + (weights * shift).sum(axis=(2, 3)).ravel() if shift.any() else layer.bias()
