@@ -72,7 +72,11 @@ class Job:
             _chain([conversion.feed for conversion in self.conversions]),
             _chain([conversion.outputs for conversion in self.conversions]),
         )
-        return Reference(self.runtime, self.source, model, self.samples(model), self.options.shapes, adapter)
+        # With one row, nothing repeats, and --broadcast has nothing to save.
+        samples, needs_batch = self.samples(model), bool(self.options.broadcast)
+        return Reference(
+            self.runtime, self.source, model, samples, self.options.shapes, adapter, needs_batch=needs_batch
+        )
 
     @functools.cached_property
     def original_peak_megabytes(self) -> float:

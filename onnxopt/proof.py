@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnxopt.errors import CheckFailed
+from onnxopt.graph.calls import runs_unknown_op
 from onnxopt.graph.model import Model
 from onnxopt.graph.save import write
 from onnxopt.graph.source import Source
@@ -86,10 +87,23 @@ class Proof:
             attempt = self._redo()
 
     def _make_right(self, attempt: Attempt) -> tuple[Attempt, Check]:
-        reference = self.job.reference
-        if reference.failure is not None:
-            require_valid(self.job.runtime, self.job.source, self.job.load())
-            return self._by_region(f"the original does not run: {reference.failure}")
+        if self.job.reference.failure is not None:
+            original = self.job.load()
+            # Behind an unknown op no type can be inferred, which says nothing against the model.
+            if not runs_unknown_op(original, original.graph):
+                require_valid(self.job.runtime, self.job.source, original)
+        while True:
+            attempt, verdict = self._pass_end_to_end(attempt)
+            if verdict.excuse is None:
+                return attempt, Check.end_to_end(verdict)
+            known = len(self.rollbacks)
+            attempt, regions = self._by_region(verdict)
+            # After a rollback it is another model, which has yet to be checked as a whole.
+            if len(self.rollbacks) == known:
+                return attempt, Check.by_region(regions, verdict.excuse)
+            attempt = self._redo()
+
+    def _pass_end_to_end(self, attempt: Attempt) -> tuple[Attempt, Verdict]:
         while (verdict := self._verdict(attempt)).failed:
             self.job.progress("Finding the rewrite that broke it")
             guilty = self._bisect(attempt, lambda prefix: self._verdict(prefix).failed)
@@ -99,32 +113,30 @@ class Proof:
                 )
             self._roll_back(guilty.id, guilty.rule, str(verdict.problem))
             attempt = self._redo()
-        if verdict.excuse is not None:
-            return self._by_region(verdict.excuse)
-        return attempt, Check.end_to_end(verdict)
+        return attempt, verdict
 
     def _verdict(self, attempt: Attempt) -> Verdict:
         self.job.progress("Checking the outputs")
+        if self.job.reference.failure is not None:
+            return self.job.reference.check_loading(attempt.file)
         return self.pipeline.precision.check(attempt.file, attempt.model)
 
-    def _by_region(self, why: str) -> tuple[Attempt, Check]:
+    def _by_region(self, verdict: Verdict) -> tuple[Attempt, RegionCheck]:
         self.job.progress("Checking each rewrite on its own")
         reference, model = self.job.reference, self.job.converted(self.job.load())
-        # A batch of one hides broadcasting faults, so the second input is the better witness.
-        feed = reference.adapter.feed(reference.trials[:2][-1].feed) if reference.trials else {}
+        # A batch of one hides broadcasting faults, so the first input is the last resort.
+        witnesses = sorted(verdict.trials, key=lambda trial: trial is reference.trials[0])
+        feed = reference.adapter.feed(witnesses[0].feed) if witnesses else {}
         regions = RegionCheck(Trace(self.job.runtime, model, feed))
 
         def inspect(site: Site, patch: Patch) -> Declined | None:
-            if site.rule.stage is Stage.CONVERT:  # It is not meant to be exact.
-                regions.unchecked += 1
-                return None
-            if (problem := regions.problem(patch)) is None:
+            if (problem := regions.problem(patch, is_exact=site.rule.stage is not Stage.CONVERT)) is None:
                 return None
             self._roll_back(site.id, site.rule.name, problem)
             return Declined(f"it failed its check: {problem}")
 
         attempt = Attempt(self.job, self.pipeline.run(model, denied=self._denied, inspector=inspect))
-        return attempt, Check.by_region(regions, why)
+        return attempt, regions
 
     def _redo(self, limit: int | None = None) -> Attempt:
         model = self.job.converted(self.job.load())

@@ -1,11 +1,12 @@
 """Wrong rules are planted beside the real ones, and must be caught, named and dropped."""
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxopt
-from onnxopt.graph.nodes import operand
-from onnxopt.rewrite import op, rule
+from onnxopt.graph.nodes import kind, operand
+from onnxopt.rewrite import Stage, op, rule
 from onnxopt.rules import catalog
 from onnxopt.runtime.timing import Race
 from tests.kit import assert_same, batchnorm, feed_for, model, run, weights
@@ -156,3 +157,100 @@ def test_slower_result_loses_the_rule_that_made_it_so(optimize_with, monkeypatch
     assert [each.rule for each in report.rollbacks] == rolled_back
     assert report.timing.outcome == ("no change" if tune else "slower")
     assert "fold_batchnorm" in {rewrite.rule for rewrite in report.rewrites}
+
+
+def with_function(proto, text):
+    header = '<domain: "local", opset_import: ["": 17, "vendor": 1]>'
+    proto.functions.append(onnx.parser.parse_function(f"{header} {text}"))
+    return proto
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "u = local.f(x)",
+        """u = If(yes) <then_branch = a () => (float[N,8] t) { t = vendor.Unknown(x) },
+                        else_branch = b () => (float[N,8] e) { e = Neg(x) }>""",
+        """dead = vendor.Unknown(x)
+           u = If(yes) <then_branch = a () => (float[N,8] t) { t = RandomNormalLike(x) },
+                        else_branch = b () => (float[N,8] e) { e = Neg(x) }>""",
+    ],
+)
+def test_region_that_cannot_be_repeated_is_not_blamed(optimize_with, first):
+    text = f"(float[N,8] x) => (float[N,8] y) {{ {first}  y = Softplus(u) }}"
+    proto = model(text, domains={"vendor": 1, "local": 1}, yes=True)
+    with_function(proto, "f (a) => (b) { b = vendor.Unknown(a) }")
+    _, report = optimize_with([softplus_as_relu], proto)
+    assert [each.rule for each in report.rollbacks] == ["softplus_as_relu"]
+    assert (report.check.regions_checked, report.check.regions_unchecked) == (0, 1)
+
+
+@pytest.mark.parametrize("body", ["b = Sin(a)", "b = Sin(a)  dead = vendor.Unknown(a)"])
+def test_regions_are_checked_past_a_function_and_a_dead_custom_op(optimize_with, body):
+    text = """(float[N,8] x) => (float[N,8] y) { dead = vendor.Unknown(x)
+        u = If(yes) <then_branch = a () => (float[N,8] t) { t = local.f(x) },
+                     else_branch = b () => (float[N,8] e) { e = Neg(x) }>
+        y = Softplus(u) }"""
+    proto = with_function(
+        model(text, domains={"vendor": 1, "local": 1}, yes=True), f"f (a) => (b) {{ {body} }}"
+    )
+    _, report = optimize_with([softplus_as_relu], proto)
+    assert [each.rule for each in report.rollbacks] == ["softplus_as_relu"]
+    assert "inline_branch" in {rewrite.rule for rewrite in report.rewrites}
+
+
+def test_rounding_by_an_earlier_rewrite_is_not_blamed_on_a_later_one(optimize_with):
+    @rule(op("Sign", "x"), stage=Stage.FUSE)
+    def sign_of_negation(g, x):
+        return None if kind(x.producer()) == "Neg" else g.replace(g.op("Neg", g.op("Sign", g.op("Neg", x))))
+
+    @rule(op("Softsign", "x"), stage=Stage.RUNTIME)
+    def spelled_out(g, x):
+        return g.replace(g.op("Mul", x, g.op("Reciprocal", g.op("Add", g.op("Abs", x), 1))))
+
+    text = """(float[N,64] x) => (float[N,64] y) { dead = vendor.Unknown(x)
+        a = Softsign(x)  m = Abs(x)  n = Add(m, one)  b = Div(x, n)  d = Sub(a, b)
+        s = Sign(d)  i = Identity(s)  y = Sin(i) }"""
+    _, report = optimize_with([sign_of_negation, spelled_out], model(text, domains={"vendor": 1}, one=1.0))
+    assert not report.rollbacks
+    assert {"sign_of_negation", "spelled_out"} <= {rewrite.rule for rewrite in report.rewrites}
+
+
+def test_outputs_that_show_nothing_prove_nothing(optimize_with):
+    text = "(float[N,8] x) => (float[N,8] y) { s = Softplus(x)  n = Sub(low, s)  y = Sqrt(n) }"
+    _, report = optimize_with([softplus_as_relu], model(text, low=-1.0))
+    assert [each.rule for each in report.rollbacks] == ["softplus_as_relu"]
+    assert report.check.method == "by region" and "not finite" in report.check.notes[0]
+
+
+def test_result_must_load_where_the_original_loads_but_accepts_no_input(optimize_with):
+    text = "(float[N,8] x) => (float[?,?] y) { g = Gather(x, far)  y = Softplus(g) }"
+    _, report = optimize_with([does_not_load], model(text, far=[10**6]))
+    assert [each.rule for each in report.rollbacks] == ["does_not_load"]
+
+
+def test_regions_are_checked_on_an_input_that_shows_the_difference(optimize_with):
+    @rule(op("Softsign", "x"))
+    def two_rows_only(g, x):
+        return g.replace(g.op("Slice", g.op("Div", x, g.op("Add", g.op("Abs", x), 1)), [0], [2]))
+
+    text = "(float[N,8] x) => (float[?,8] y) { s = Softsign(x)  y = Round(s) }"
+    _, report = optimize_with([two_rows_only], model(text))
+    assert [each.rule for each in report.rollbacks] == ["two_rows_only"]
+    assert report.check.method == "end to end"
+
+
+def test_flip_before_a_final_sigmoid_is_no_fault(optimize_with):
+    text = """(float[N,64] x) => (float[N,64] y) {
+        a = Div(x, k)  b = Mul(a, k)  d = Sub(b, x)  s = Sign(d)  y = Sigmoid(s) }"""
+    proto = model(text, k=49.0)
+    other = model("(float[N,64] x) => (float[N,64] y) { s = Sub(x, x)  y = Sigmoid(s) }")
+    assert not optimize_with([], proto).report.rollbacks
+    assert onnxopt.verify(proto, other).outcome == "undecided"
+
+
+@pytest.mark.parametrize(("shapes", "rows"), [({}, 64), ({"item": (5, 8)}, 5)])
+def test_broadcast_is_timed_at_a_real_batch(optimize_with, shapes, rows):
+    text = "(float[N,8] user, float[N,8] item) => (float[N,8] y) { u = Sin(user)  y = Add(u, item) }"
+    _, report = optimize_with([], model(text), broadcast=["user"], shapes=shapes)
+    assert report.timing.shapes == {"user": (rows, 8), "item": (rows, 8)}

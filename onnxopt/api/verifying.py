@@ -36,7 +36,7 @@ class Verification(Document):
 
     a: str
     b: str
-    # Undecided: they differ, but in a way that rounding alone can cause in such a model.
+    # Undecided: they differ, but in a way that rounding alone can cause in such a model, or show nothing.
     outcome: Literal["same", "different", "undecided"]
     problem: str | None = None
     excuse: str | None = None
@@ -77,6 +77,8 @@ def verify(
         reference.trials = trials
         progress("Checking the outputs")
         verdict = reference.check(other, models[1], tolerance)
+        if verdict.problem is None and verdict.excuse is not None:
+            return replace(result, outcome="undecided", problem=verdict.excuse)
         if verdict.problem is None:
             check = Check.end_to_end(verdict)
             if frozen:

@@ -12,7 +12,8 @@ from onnxopt.graph.values import Array
 
 # The largest error allowed, as a share of the output's scale, by the size of a float in bytes.
 _ALLOWED = {2: 1e-2, 4: 1e-4, 8: 1e-9}
-# From here up, numbers are masks or markers. They must not set the scale for the rest.
+# From here up, and at the end of their type's range, numbers are masks or markers.
+# They must not set the scale for the rest.
 _SENTINEL = 1e9
 
 
@@ -22,10 +23,23 @@ class Difference:
     error: float = 0.0
     # Why the two do not count as equal.
     problem: str | None = None
+    # Whether no rounding error and no noise could cause it.
+    is_certain: bool = False
 
 
 def worst(differences: list[Difference]) -> Difference:
-    return max(differences, key=lambda d: (d.problem is not None, d.error), default=Difference())
+    return max(
+        differences, key=lambda d: (d.is_certain, d.problem is not None, d.error), default=Difference()
+    )
+
+
+def shows_nothing(data: Any) -> bool:
+    """Whether a result is empty, or all NaN and infinity, so that a wrong model would give it too."""
+    if isinstance(data, list):
+        return all(map(shows_nothing, data))
+    if isinstance(data, np.ndarray):
+        return not (np.isfinite(data).any() if data.dtype.kind == "f" else data.size)
+    return data is None
 
 
 @dataclass(frozen=True)
@@ -48,9 +62,8 @@ class Tolerance:
                 else Difference(math.inf, "has another structure")
             )
         if (want.dtype, want.shape) != (got.dtype, got.shape):
-            return Difference(
-                math.inf, f"was {want.dtype}{list(want.shape)} and is {got.dtype}{list(got.shape)}"
-            )
+            change = f"was {want.dtype}{list(want.shape)} and is {got.dtype}{list(got.shape)}"
+            return Difference(math.inf, change, (want.dtype, want.ndim) != (got.dtype, got.ndim))
         if want.dtype.kind != "f":
             wrong = np.count_nonzero(want != got)
             return (
@@ -66,7 +79,9 @@ class Tolerance:
     def compare_finite(self, want: Array, got: Array, least_scale: float) -> Difference:
         wide = np.promote_types(want.dtype, np.float32)
         size = np.abs(want, dtype=wide)
-        scale = max(size.max(initial=0, where=size < _SENTINEL), least_scale, np.finfo(want.dtype).tiny)
+        limits = np.finfo(want.dtype)
+        is_ordinary = size < min(_SENTINEL, float(limits.max))
+        scale = max(size.max(initial=0, where=is_ordinary), least_scale, limits.tiny)
         with np.errstate(over="ignore"):
             error = float(
                 (np.abs(np.subtract(got, want, dtype=wide)) / np.maximum(size, scale)).max(initial=0)

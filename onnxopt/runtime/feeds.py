@@ -51,16 +51,24 @@ def choose_trials(
     samples: Mapping[str, Feed],
     shapes: Mapping[str, Sequence[int]],
     run: Callable[[Feed], Trial],
+    *,
+    needs_batch: bool = False,
 ) -> list[Trial]:
-    """The first is the one to time at. Raises RunFailed if the original accepts no input at all."""
+    """The first is the one to time at. Raises RunFailed if the original accepts no input at all.
+
+    Where the user has set no batch size, the first has one row, or many with `needs_batch`.
+    """
     given = {name: tuple(shape) for name, shape in shapes.items()}
     trials = [_real(label, feed, run) for label, feed in samples.items()]
     trials.sort(key=lambda trial: not given.items() <= trial.shapes.items())
     maker = _Maker(model, run, trials[0].feed if trials else {})
     sizes = Sizes(model.required_inputs)
     if not trials or not given.items() <= trials[0].shapes.items():
+        candidates = sizes.first(given, trials[0].shapes if trials else {})
+        if needs_batch and not trials:
+            candidates = (each for one in candidates for each in (sizes.batched(one, given), one))
         try:
-            trials.insert(0, maker.first_accepted(sizes.first(given, trials[0].shapes if trials else {}), 0))
+            trials.insert(0, maker.first_accepted(candidates, 0))
         except RunFailed as failure:
             if given and not isinstance(failure, RuntimeLost):
                 raise BadInput(f"The original model fails at the given --shape: {failure}") from None

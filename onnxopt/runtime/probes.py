@@ -9,9 +9,10 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
+from onnxopt.graph.calls import draws_noise
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import first_input, given_inputs, kind, nested, operand, reads, subgraphs
-from onnxopt.graph.ops import DISCONTINUOUS, RANDOM, RESHAPES, is_random
+from onnxopt.graph.ops import DISCONTINUOUS, RANDOM, RESHAPES
 from onnxopt.graph.protos import all_nodes
 from onnxopt.graph.source import Source, file_format
 from onnxopt.graph.values import is_constant, is_float, name_of
@@ -35,6 +36,11 @@ def before_saturation(output: str) -> str:
     return f"{output} (before it saturates)"
 
 
+def probed_value(name: str) -> str:
+    """The output that a probe stands before. Any other name stands for itself."""
+    return name.removesuffix(before_saturation(""))
+
+
 def find_probes(model: Model, deciding: Collection[str]) -> Probes:
     nodes = [node for value in model.graph.outputs for node in _unsaturated(value)]
     made = {name for node in nodes for name in node.output}
@@ -43,7 +49,7 @@ def find_probes(model: Model, deciding: Collection[str]) -> Probes:
     outputs += [name_of(value) for value in model.graph.outputs if "exposed" in value.meta]
     inner = (value for node in model.graph for value in node.outputs if not value.is_graph_output())
     outputs += [name_of(value) for value in inner if value.name in deciding]
-    return Probes(tuple(nodes), tuple(dict.fromkeys(outputs)), any(map(is_random, model.nodes())))
+    return Probes(tuple(nodes), tuple(dict.fromkeys(outputs)), draws_noise(model, model.graph))
 
 
 def _unsaturated(output: Value) -> list[onnx.NodeProto]:
@@ -107,6 +113,15 @@ def fragility(model: Model) -> Fragility:
             after.update(dict.fromkeys(node.outputs, cause))
     outputs = {name_of(value): after[value] for value in model.graph.outputs if value in after}
     return Fragility(deciding[:_MOST_DECIDING], outputs)
+
+
+def noisy_values(model: Model) -> set[str]:
+    """The names of the values that depend on a random op."""
+    noisy: set[str] = set()
+    for node in model.graph:
+        if draws_noise(model, [node]) or any(value.name in noisy for value in reads(node)):
+            noisy.update(map(name_of, node.outputs))
+    return noisy
 
 
 def _rounded_floats(node: Node) -> list[Value]:

@@ -11,9 +11,17 @@ import numpy as np
 from onnxopt.graph.model import Model
 from onnxopt.graph.source import Source
 from onnxopt.graph.values import name_of
-from onnxopt.runtime.compare import Difference, Tolerance, worst
+from onnxopt.runtime.compare import Difference, Tolerance, shows_nothing, worst
 from onnxopt.runtime.feeds import Trial, choose_trials
-from onnxopt.runtime.probes import Probes, before_saturation, find_probes, fragility, runnable
+from onnxopt.runtime.probes import (
+    Probes,
+    before_saturation,
+    find_probes,
+    fragility,
+    noisy_values,
+    probed_value,
+    runnable,
+)
 from onnxopt.runtime.process import Feed, RunFailed, Runnable, Runtime
 
 # About ten times the rounding error of one float32 operation.
@@ -35,10 +43,10 @@ class Adapter:
 class Verdict:
     error: float = 0.0
     problem: str | None = None
-    # Why the problem proves nothing, where the model is such that a correct rewrite may cause it too.
+    # Why the check proves nothing: a correct rewrite may cause the problem too, or a wrong one cause none.
     excuse: str | None = None
     notes: tuple[str, ...] = ()
-    # The inputs that it rests on.
+    # The inputs that it rests on: with a problem, those that show it.
     trials: Sequence[Trial] = ()
 
     @property
@@ -57,11 +65,14 @@ class Reference:
         samples: Mapping[str, Feed],
         shapes: Mapping[str, Sequence[int]],
         adapter: Adapter,
+        *,
+        needs_batch: bool = False,
     ) -> None:
         self._runtime, self._source, self.adapter = runtime, source, adapter
         self.output_names = [name_of(value) for value in model.graph.outputs]
         self._fragility = fragility(model)
         self._probes = find_probes(model, self._fragility.deciding)
+        self._noisy = noisy_values(model) if self._probes.is_random else set()
         # The first is the one to time at.
         self.trials: list[Trial] = []
         # Why the original cannot be run, if it cannot.
@@ -74,7 +85,7 @@ class Reference:
                     feed = adapter.constrain(wanted)
                     return Trial(feed, session.run(feed), is_real=False)
 
-                self.trials = choose_trials(model, samples, shapes, run)
+                self.trials = choose_trials(model, samples, shapes, run, needs_batch=needs_batch)
             if self._probes.is_random:  # The inputs that were tried and rejected have used up some noise.
                 results = self._run(probed, [trial.feed for trial in self.trials], optimized=False)
                 self.trials = [replace(t, outputs=r) for t, r in zip(self.trials, results, strict=True)]
@@ -85,38 +96,68 @@ class Reference:
         self, source: Source, model: Model, tolerance: Tolerance, levels: Sequence[bool] = (False, True)
     ) -> Verdict:
         """Compare another model, with the runtime's optimizations off and then on."""
-        error, notes = 0.0, []
-        feeds = [self.adapter.feed(trial.feed) for trial in self.trials]
-        wanted = [self.adapter.outputs(trial.outputs) for trial in self.trials]
-        probes = find_probes(model, self._fragility.deciding)
+        probes, verdicts = find_probes(model, self._fragility.deciding), []
         for optimized in levels:
-            level = f"with the runtime's optimizations {'on' if optimized else 'off'}"
             # More outputs would change what the runtime fuses, and so what is checked.
             candidate = runnable(source, Probes(is_random=probes.is_random) if optimized else probes)
-            try:
-                differences = self._differences(
-                    wanted, self._run(candidate, feeds, optimized=optimized), tolerance
-                )
-            except RunFailed as failure:
-                if not optimized or not isinstance(self._optimized_original, RunFailed):
-                    return Verdict(np.inf, f"the model does not run {level}: {failure}")
-                notes.append(
-                    f"The runtime's optimizations break the original itself: {self._optimized_original}"
-                )
-                continue
-            wrong = [(name, d) for name, d in differences.items() if d.problem is not None]
-            if not wrong:
-                error = max(error, worst(list(differences.values())).error)
-            elif optimized and all(self._noise(name, nudge=False).problem for name, _ in wrong):
-                name = wrong[0][0]
-                fault = f"{name} {self._noise(name, nudge=False).problem}"
+            verdicts.append(self._check_level(candidate, tolerance, optimized=optimized))
+            if verdicts[-1].failed:
+                return verdicts[-1]
+        if excused := [verdict for verdict in verdicts if verdict.problem is not None]:
+            return excused[0]
+        blank = [n for n in self.output_names if all(shows_nothing(t.outputs[n]) for t in self.trials)]
+        if blank == self.output_names:
+            excuse = "the outputs are empty or not finite on every input that was tried"
+            return Verdict(excuse=excuse, trials=self.trials)
+        notes = [note for verdict in verdicts for note in verdict.notes]
+        notes += [f"Empty or not finite on every input, and so unproven: {', '.join(blank)}."] * bool(blank)
+        return Verdict(max(verdict.error for verdict in verdicts), notes=tuple(notes), trials=self.trials)
+
+    def check_loading(self, source: Source) -> Verdict:
+        """All that can be said where the original does not run: if it loads, so must the other."""
+        excuse = f"the original does not run: {self.failure}"
+        for optimized in (False, True):
+            if self._refusal(self._source, optimized=optimized) is not None:
+                break
+            if (refusal := self._refusal(source, optimized=optimized)) is not None:
+                return Verdict(np.inf, f"the model does not load: {refusal}")
+        return Verdict(excuse=excuse)
+
+    def _refusal(self, source: Source, *, optimized: bool) -> RunFailed | None:
+        try:
+            self._run(runnable(source), [], optimized=optimized)
+        except RunFailed as failure:
+            return failure
+        return None
+
+    def _check_level(self, candidate: Runnable, tolerance: Tolerance, *, optimized: bool) -> Verdict:
+        level = f"with the runtime's optimizations {'on' if optimized else 'off'}"
+        try:
+            results = self._run(
+                candidate, [self.adapter.feed(t.feed) for t in self.trials], optimized=optimized
+            )
+        except RunFailed as failure:
+            if not optimized or not isinstance(self._optimized_original, RunFailed):
+                return Verdict(np.inf, f"the model does not run {level}: {failure}")
+            note = f"The runtime's optimizations break the original itself: {self._optimized_original}"
+            return Verdict(notes=(note,))
+        by_trial = self._differences(
+            [self.adapter.outputs(t.outputs) for t in self.trials], results, tolerance
+        )
+        error, notes, problems = 0.0, [], []
+        for name, difference in _worst_by_name(by_trial).items():
+            if difference.problem is None:
+                error = max(error, difference.error)
+            elif optimized and (fault := self._runtime_fault(name, difference)) is not None:
                 notes.append(f"With its optimizations on, the runtime changes the original too: {fault}.")
             else:
-                verdicts = [
-                    Verdict(d.error, f"{n} {d.problem}, {level}", self._excuse(n, d)) for n, d in wrong
-                ]
-                return max(verdicts, key=lambda verdict: verdict.failed)
-        return Verdict(error, notes=tuple(notes), trials=self.trials)
+                pairs = zip(self.trials, by_trial, strict=True)
+                witnesses = [trial for trial, found in pairs if found.get(name, Difference()).problem]
+                problem, excuse = f"{name} {difference.problem}, {level}", self._excuse(name, difference)
+                problems.append(Verdict(difference.error, problem, excuse, trials=witnesses))
+        return max(
+            problems, key=lambda verdict: verdict.failed, default=Verdict(error, notes=tuple(notes[:1]))
+        )
 
     def _run(self, model: Runnable, feeds: Sequence[Feed], *, optimized: bool) -> list[Feed]:
         with self._runtime.session(model, optimized=optimized) as session:
@@ -124,31 +165,37 @@ class Reference:
 
     def _differences(
         self, wanted: Sequence[Feed], results: Sequence[Feed], tolerance: Tolerance
-    ) -> dict[str, Difference]:
-        """The worst over all trials, for each output, and for each probe that both models have."""
-        found: dict[str, list[Difference]] = {}
+    ) -> list[dict[str, Difference]]:
+        """In each trial: for each output, and for each probe that both models have."""
+        by_trial = []
         for outputs, result in zip(wanted, results, strict=True):
+            found = {}
             for name, want in outputs.items():
                 # A Sigmoid's results lie between 0 and 1, even where this input makes them all tiny.
                 least_scale = float(before_saturation(name) in outputs)
                 if name in result:
-                    found.setdefault(name, []).append(
-                        tolerance.compare(want, result[name], least_scale=least_scale)
-                    )
+                    found[name] = tolerance.compare(want, result[name], least_scale=least_scale)
                 elif name in self.output_names:
-                    found[name] = [Difference(np.inf, "is missing")]
-        return {name: worst(differences) for name, differences in found.items()}
+                    found[name] = Difference(np.inf, "is missing", is_certain=True)
+            by_trial.append(found)
+        return by_trial
 
-    def _excuse(self, output: str, difference: Difference) -> str | None:
-        if output in self._fragility.outputs:
+    def _runtime_fault(self, name: str, difference: Difference) -> str | None:
+        """How the runtime's optimizations change the original, if that accounts for the difference."""
+        fault = self._noise(name, nudge=False)
+        return f"{name} {fault.problem}" if fault.problem and _explains(fault, difference) else None
+
+    def _excuse(self, name: str, difference: Difference) -> str | None:
+        if difference.is_certain:
+            return None
+        if (output := probed_value(name)) in self._fragility.outputs:
             return (
                 f"{output} comes after a {self._fragility.outputs[output]}, which a rounding error can flip"
             )
-        if self._probes.is_random:
+        if output in self._noisy:
             return "the model draws random numbers"
         for nudge in (False, True):
-            noise = self._noise(output, nudge=nudge)
-            if noise.error and _NOISE_MARGIN * noise.error >= difference.error:
+            if _explains(noise := self._noise(name, nudge=nudge), difference):
                 return f"the model is ill-conditioned: it disagrees with itself by {noise.error:.1e}"
         return None
 
@@ -181,4 +228,16 @@ class Reference:
             results = self._run(runnable(self._source, probes), feeds, optimized=optimized)
         except RunFailed as failure:
             return failure
-        return self._differences([trial.outputs for trial in self.trials], results, Tolerance())
+        return _worst_by_name(
+            self._differences([trial.outputs for trial in self.trials], results, Tolerance())
+        )
+
+
+def _worst_by_name(by_trial: Sequence[Mapping[str, Difference]]) -> dict[str, Difference]:
+    names = dict.fromkeys(name for found in by_trial for name in found)
+    return {name: worst([found[name] for found in by_trial if name in found]) for name in names}
+
+
+def _explains(noise: Difference, difference: Difference) -> bool:
+    """Whether the original's disagreement with itself is large enough to account for a difference."""
+    return noise.error > 0 and _NOISE_MARGIN * noise.error >= difference.error

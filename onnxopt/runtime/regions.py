@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from onnxopt.graph.calls import draws_noise, runs_unknown_op
 from onnxopt.rewrite.patch import Patch
-from onnxopt.runtime.compare import Tolerance, worst
+from onnxopt.runtime.compare import Tolerance, shows_nothing, worst
 from onnxopt.runtime.process import RunFailed
 from onnxopt.runtime.trace import Trace
 
@@ -17,8 +18,21 @@ class RegionCheck:
     unchecked: int = 0
     error: float = 0.0
 
-    def problem(self, patch: Patch) -> str | None:
+    def problem(self, patch: Patch, *, is_exact: bool = True) -> str | None:
         """What is wrong with the patch, if anything."""
+        model = self.trace.model
+        nodes = [*patch.consumed, *patch.nodes, *filter(None, (v.producer() for v in patch.replacements))]
+        problem = None
+        if not is_exact or runs_unknown_op(model, nodes) or draws_noise(model, nodes):
+            self.unchecked += 1
+        elif patch.replacements:  # Otherwise it only removes what nothing reads.
+            problem = self._compare(patch)
+        if problem is None:
+            # Both sides of a later patch must start from the same numbers, to the last bit.
+            self.trace.forget_after(patch.replacements)
+        return problem
+
+    def _compare(self, patch: Patch) -> str | None:
         olds, news = list(patch.replacements), list(patch.replacements.values())
         try:
             wanted = self.trace.data(olds)
@@ -33,6 +47,9 @@ class RegionCheck:
         for old, difference in zip(olds, differences, strict=True):
             if difference.problem is not None:
                 return f"{old.name} {difference.problem}"
-        self.checked += 1
+        if all(map(shows_nothing, wanted)):
+            self.unchecked += 1
+        else:
+            self.checked += 1
         self.error = max(self.error, worst(differences).error)
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -21,6 +22,8 @@ Resizing: TypeAlias = Callable[[int, int], int]
 _EXTENTS = (224, 128, 64, 48, 32, 256, 512, 16, 8, 4, 3, 2, 1, 1024, 16000)
 _USUAL_EXTENT = {1: 128, 2: 224}
 _MOST_POSITIONS = 2**21
+# A real batch: many rows, or fewer where each is a long text or an image.
+_FEWEST_ROWS, _MOST_ROWS, _BATCH_TOKENS = 4, 64, 1024
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,21 @@ class Sizes:
                 sizes |= dict.fromkeys(self._cache, past) | known
             yield self._with_context(sizes) | given
             yield self._shapes(sizes) | given
+
+    def batched(self, shapes: Shapes, given: Shapes) -> Shapes:
+        """The same at a real batch size, unless the given shapes set one."""
+        if not self._batch or not self._implied(given).keys().isdisjoint(self._batch):
+            return shapes
+        sizes = self._sizes_in(shapes)
+        tokens = max((sizes[axis] for axis in self._free if axis in sizes), default=1)
+        elements = max(map(math.prod, shapes.values()))
+        rows = min(_MOST_ROWS, _BATCH_TOKENS // max(tokens, 1), _MOST_POSITIONS // max(elements, 1))
+        return (
+            self._shapes(
+                dict.fromkeys(self._axes, 1) | sizes | dict.fromkeys(self._batch, max(rows, _FEWEST_ROWS))
+            )
+            | given
+        )
 
     def near(self, base: Shapes, variation: Variation) -> Iterator[Shapes]:
         """Shapes unlike `base`, the most unlike first."""

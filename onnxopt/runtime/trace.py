@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 from onnx_ir import Node, Value
 
+from onnxopt.graph.calls import runs_unknown_op
 from onnxopt.graph.cut import Cut, cut_out
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import given_inputs, input_at, kind, operand, upstream
-from onnxopt.graph.ops import is_foreign
-from onnxopt.graph.values import Dim, dims, is_constant, name_of, readers, stored_bytes
+from onnxopt.graph.nodes import given_inputs, input_at, kind, operand, owner, upstream
+from onnxopt.graph.values import Dim, dims, graph_of, is_constant, name_of, readers, stored_bytes
 from onnxopt.runtime.generate import generate
 from onnxopt.runtime.process import Feed, Runtime
 
@@ -49,9 +49,19 @@ class Trace:
     def has_run(self) -> bool:
         return bool(self._data)
 
+    def forget_after(self, values: Iterable[Value]) -> None:
+        """Drop what was computed from values that are about to be replaced."""
+        pending = [node for value in values for node in readers(value)]
+        while pending:
+            node = pending.pop()
+            pending += filter(None, [owner(graph_of(node))])
+            for value in node.outputs:
+                if value in self._data:
+                    del self._data[value]
+                    pending += readers(value)
+
     def _must_run(self, node: Node) -> bool:
-        is_opaque = is_foreign(node) and node.op_identifier() not in self.model.ir.functions
-        return not is_opaque and not any(value in self._data for value in node.outputs)
+        return not (any(value in self._data for value in node.outputs) or runs_unknown_op(self.model, [node]))
 
     def _known(self, value: Value) -> Any:
         name = name_of(value)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import onnxopt
+from onnxopt.runtime.process import Session
 from tests.commands import network
 from tests.kit import model, weights
 
@@ -77,3 +78,39 @@ def test_a_reference_that_does_not_run_is_bad_input():
     custom = chain("y = mine.Op(x)", domains={"mine": 1})
     with pytest.raises(onnxopt.BadInput, match="--custom-ops"):
         onnxopt.verify(custom, custom)
+
+
+def test_outputs_that_are_all_nan_decide_nothing():
+    a, b = (chain(f"e = {op}(x)  n = Sub(low, e)  y = Sqrt(n)", low=-1.0) for op in ("Exp", "Abs"))
+    assert onnxopt.verify(a, b).outcome == "undecided"
+
+
+def test_noise_excuses_only_the_outputs_that_it_reaches():
+    signature = "(float[N,4] x) => (float[N,4] y, float[N,4] z)"
+    a, b = (chain(f"y = {op}(x)  z = RandomNormalLike(x)", signature) for op in ("Exp", "Abs"))
+    assert onnxopt.verify(a, b).outcome == "different"
+
+
+def test_no_near_tie_changes_a_rank():
+    a, b = (
+        chain(f"s = Sin(x)  y = ArgMax<axis=1, keepdims={keep}>(s)", f"(float[N,4] x) => (int64{dims} y)")
+        for keep, dims in ((0, "[N]"), (1, "[N,1]"))
+    )
+    assert onnxopt.verify(a, b).outcome == "different"
+
+
+def test_float16_mask_does_not_set_the_scale():
+    mask, signature = np.array([0, 0, 0, -65504], np.float16), "(float16[N,4] x) => (float16[N,4] y)"
+    a, b = (chain(f"s = {op}(x)  y = Add(s, mask)", signature, mask=mask) for op in ("Sin", "Cos"))
+    assert onnxopt.verify(a, b).outcome == "different"
+
+
+def test_a_small_fault_of_the_runtime_excuses_no_large_one(monkeypatch):
+    def faulty(session, feed, run=Session.run):
+        fault = 1.0 if b"Neg" in session.source.model else 1e-3
+        return {name: data + fault * session.optimized for name, data in run(session, feed).items()}
+
+    monkeypatch.setattr(Session, "run", faulty)
+    a, b = chain("y = Cos(x)"), chain("n = Neg(x)  y = Cos(n)")
+    assert "changes the original too" in onnxopt.verify(a, a).check.notes[0]
+    assert onnxopt.verify(a, b).outcome == "different"
