@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+from onnxopt.errors import CheckFailed
 from onnxopt.job import Job
 from onnxopt.proof import Attempt
 from onnxopt.report.data import Memory, Profile, Timing, by_op
@@ -37,7 +38,10 @@ class Contest:
 
     def race(self) -> Race:
         self.job.progress("Timing again, for --min-speedup")
-        return race(self.job.runtime, self._entrants, self.job.options.threads)
+        try:
+            return race(self.job.runtime, self._entrants, self.job.options.threads)
+        except RunFailed as failure:
+            raise CheckFailed(f"The timing for --min-speedup failed: {failure}. Run it again.") from None
 
     def memory(self) -> Memory | None:
         self.job.progress("Measuring memory")

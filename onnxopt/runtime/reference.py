@@ -100,9 +100,14 @@ class Reference:
         for optimized in levels:
             # More outputs would change what the runtime fuses, and so what is checked.
             candidate = runnable(source, Probes(is_random=probes.is_random) if optimized else probes)
-            verdicts.append(self._check_level(candidate, tolerance, optimized=optimized))
-            if verdicts[-1].failed:
-                return verdicts[-1]
+            verdict = self._check_level(candidate, tolerance, optimized=optimized)
+            if optimized and verdict.excuse is not None and self._fragility.deciding:
+                # Only the floats before a flip tell a near tie from a fault that shows at this level alone.
+                probed = self._check_level(runnable(source, probes), tolerance, optimized=True)
+                verdict = probed if probed.failed else verdict
+            if verdict.failed:
+                return verdict
+            verdicts.append(verdict)
         if excused := [verdict for verdict in verdicts if verdict.problem is not None]:
             return excused[0]
         blank = [n for n in self.output_names if all(shows_nothing(t.outputs[n]) for t in self.trials)]
@@ -201,13 +206,20 @@ class Reference:
 
     def _noise(self, output: str, *, nudge: bool) -> Difference:
         """How far the original moves with the runtime's optimizations on, or with its inputs nudged."""
-        differences = self._nudged_original if nudge else self._optimized_original
+        if nudge:
+            differences = self._nudged_original
+        else:
+            differences = self._optimized_original if output in self.output_names else self._optimized_probes
         return Difference() if isinstance(differences, RunFailed) else differences.get(output, Difference())
 
     @functools.cached_property
     def _optimized_original(self) -> dict[str, Difference] | RunFailed:
         probes = Probes(outputs=tuple(self.output_names), is_random=self._probes.is_random)
         return self._rerun(probes, [trial.feed for trial in self.trials], optimized=True)
+
+    @functools.cached_property
+    def _optimized_probes(self) -> dict[str, Difference] | RunFailed:
+        return self._rerun(self._probes, [trial.feed for trial in self.trials], optimized=True)
 
     @functools.cached_property
     def _nudged_original(self) -> dict[str, Difference] | RunFailed:

@@ -114,3 +114,16 @@ def test_a_small_fault_of_the_runtime_excuses_no_large_one(monkeypatch):
     a, b = chain("y = Cos(x)"), chain("n = Neg(x)  y = Cos(n)")
     assert "changes the original too" in onnxopt.verify(a, a).check.notes[0]
     assert onnxopt.verify(a, b).outcome == "different"
+
+
+@pytest.mark.parametrize(("fault", "outcome"), [(1.0, "different"), (0.0, "undecided")])
+def test_floats_before_a_flip_decide_with_optimizations_on_too(monkeypatch, fault, outcome):
+    def faulty(session, feed, run=Session.run):
+        outputs = run(session, feed)
+        if session.optimized and b"Neg" in session.source.model:
+            return {name: data + (1 if name == "y" else fault) for name, data in outputs.items()}
+        return outputs
+
+    monkeypatch.setattr(Session, "run", faulty)
+    a, b = chain("c = Cos(x)  y = Round(c)"), chain("n = Neg(x)  c = Cos(n)  y = Round(c)")
+    assert onnxopt.verify(a, b).outcome == outcome
