@@ -36,6 +36,13 @@ class Signature:
     input_types: tuple[str, ...]
     defaults: dict[str, Any]
     attribute_types: dict[str, ir.AttributeType]
+    # For each type variable, the types that it may stand for, such as "tensor(float)".
+    constraints: dict[str, frozenset[str]]
+
+    def takes(self, index: int, dtype: ir.DataType) -> bool:
+        """Whether an input may be a tensor of this type."""
+        formal = self.input_type(index)
+        return f"tensor({dtype.name.lower()})" in self.constraints.get(formal, (formal,))
 
     def input_type(self, index: int) -> str:
         """The last formal input stands for all that follow it."""
@@ -61,6 +68,7 @@ def signature(domain: str, op_type: str, version: int | None) -> Signature | Non
             if attribute.default_value.type
         },
         {name: ir.AttributeType(cast(int, attribute.type)) for name, attribute in attributes.items()},
+        {each.type_param_str: frozenset(each.allowed_type_strs) for each in schema.type_constraints},
     )
 
 

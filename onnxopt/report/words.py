@@ -85,7 +85,8 @@ def checked(check: Check, max_error: float | None = None) -> str:
     error = f"largest error {check.largest_error:.1e}"
     if check.method == "by region":
         skipped = f", and {check.regions_unchecked:,} not checked" if check.regions_unchecked else ""
-        return f"{counted(check.regions_checked, 'rewrite')}, each on its own inputs{skipped}; {error}"
+        done = f"{counted(check.regions_checked, 'rewrite')}, each on its own inputs{skipped}"
+        return f"{done}; {error}" if check.regions_checked else done
     real = sum(not each.generated for each in check.inputs)
     kinds = ((real, "real"), (len(check.inputs) - real, "generated"))
     inputs = " and ".join(f"{count} {kind}" for count, kind in kinds if count)
@@ -104,6 +105,8 @@ def verdict(report: Report) -> str:
         "by region": "checked by region" if report.exact else "error of the narrowed numbers not measured",
         "none": "not verified",
     }[report.check.method]
+    if report.check.method == "by region" and report.exact and not report.check.regions_checked:
+        proof = "not verified"
     timed = "not timed" if report.timing is None else speed(report.timing.speedup)
     return f"{timed}, {proof}" + ("" if report.written else "; nothing written")
 

@@ -91,11 +91,13 @@ class Builder:
             name = (known and known.attribute_name(name)) or name
             attributes.pop(name, None)
             if setting is not None:
-                attributes[name] = _attribute(kind, name, setting, known)
+                attributes[name] = _attribute(name, setting, known)
         while given and given[-1] is None:
             given.pop()
         count = outputs or (len(like.outputs) if like is not None else 1)
         values = [_value(given, index, known) for index in range(len(given))]
+        if known is not None:
+            _require_fit(known, values, attributes)
         node = Node(domain, op_type, values, attributes, num_outputs=count, version=version)
         if like is not None:
             node.meta["like"] = like
@@ -140,10 +142,22 @@ class Builder:
                 unhook(node)
 
 
-def _attribute(kind: str, name: str, setting: Any, known: Signature | None) -> ir.Attr:
-    if known is not None and name not in known.attribute_types:
-        raise Unavailable(f"{kind} has no {name} at this opset")
-    wanted = known.attribute_types[name] if known is not None else None
+def _require_fit(known: Signature, inputs: Sequence[Value | None], attributes: Iterable[str]) -> None:
+    for index, value in enumerate(inputs):
+        if (
+            value is not None
+            and isinstance(value.type, ir.TensorType)
+            and not known.takes(index, value.type.dtype)
+        ):
+            raise Unavailable(
+                f"{known.schema.name} does not take {value.type.dtype.name.lower()} at this opset"
+            )
+    if unknown := [name for name in attributes if name not in known.attribute_types]:
+        raise Unavailable(f"{known.schema.name} has no {unknown[0]} at this opset")
+
+
+def _attribute(name: str, setting: Any, known: Signature | None) -> ir.Attr:
+    wanted = known.attribute_types.get(name) if known is not None else None
     if wanted == ir.AttributeType.TENSOR:
         setting = ir.tensor(setting)
     elif isinstance(setting, np.ndarray | np.generic | list | tuple | range):

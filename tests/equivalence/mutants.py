@@ -177,6 +177,9 @@ def check_mutants(proto, count, *, sizes, **settings):
         }
         others = [{**sizes[0], **freed, "N": 0}, {**sizes[0], **dict.fromkeys(freed, rng.choice([1, 3, 7]))}]
         feeds = [kit.feed_for(changed, freed | size, seed) for seed, size in enumerate([*sizes[:2], *others])]
+        if any(node.op_type == "Concat" for node in all_nodes(changed)):
+            # The runtime lets an empty input of a Concat have any dims, and then returns stray memory.
+            feeds = [feed for feed in feeds if len({data.size == 0 for data in feed.values()}) < 2]
         if is_valid(changed) and (trials := accepted(changed, feeds)):
             # An option may rightly refuse a mutant, as --opset does one with no form at that opset.
             with contextlib.suppress(*[BadInput] * ("opset" in settings)):

@@ -26,6 +26,20 @@ def test_fold_pixels_in_one_dimension():
     chosen("fold_pixels_into_channels", text, "16 channels by columns", w=weights(1, 3, 7))
 
 
+def test_pixels_are_not_folded_before_opset_11():
+    text = "(float[N,3,W] x) => (float[N,1,W] y) { y = Conv<pads=[3,3]>(x, w) }"
+    variant = "16 channels by columns"
+    chosen(
+        "fold_pixels_into_channels",
+        text,
+        variant,
+        w=weights(1, 3, 7),
+        opset=9,
+        fires=False,
+        declines="opset 11",
+    )
+
+
 def test_dilated_axis_is_not_folded():
     text = "(float[N,3,W] x) => (float[N,1,W] y) { y = Conv<pads=[6,6], dilations=[2]>(x, w) }"
     chosen("fold_pixels_into_channels", text, "16 channels by columns", w=weights(1, 3, 7), fires=False)

@@ -20,8 +20,9 @@ from onnxopt.precision.half.flow import Flow
 from onnxopt.precision.half.guards import find_guards
 from onnxopt.precision.half.lab import Lab
 from onnxopt.precision.half.plan import Plan, Planner
-from onnxopt.precision.half.regions import findings, regions, requested
+from onnxopt.precision.half.regions import findings, regions
 from onnxopt.precision.half.search import fit
+from onnxopt.precision.kept import requested
 from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.compare import Budget
 from onnxopt.runtime.process import RunFailed

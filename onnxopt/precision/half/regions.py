@@ -1,4 +1,4 @@
-"""What stays in fp32, as the user names it and as the report tells it."""
+"""What stays in fp32, as the report tells it."""
 
 from __future__ import annotations
 
@@ -8,32 +8,13 @@ from dataclasses import dataclass
 
 from onnx_ir import Node
 
-from onnxopt.errors import unknown_name
-from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import name_of
 from onnxopt.precision.half.flow import Flow
 from onnxopt.precision.half.plan import Plan
-from onnxopt.rewrite.journal import Finding, Journal
+from onnxopt.rewrite.journal import Finding
 
 TOPIC = "fp16"
 _MOST_NAMED = 3
-
-
-def requested(wanted: Sequence[str], model: Model, journal: Journal) -> set[str]:
-    """The nodes of these names or ops, and those that the rewrites so far have made of such nodes."""
-    present = {name_of(node): kind(node) for node in model.nodes()}
-    gone = {node.name: node.op for rewrite in journal.rewrites for node in rewrite.removed}
-    known = dict.fromkeys((*present.values(), *gone.values(), *present, *gone))
-    for name in wanted:
-        if name not in known:
-            raise unknown_name("op or node", name, known)
-    found = set(wanted)
-    for rewrite in journal.rewrites if wanted else ():
-        before, after = ({node.name for node in side} for side in (rewrite.removed, rewrite.added))
-        if any(n.name not in after and (n.name in found or n.op in wanted) for n in rewrite.removed):
-            found |= after - before
-    return {name for name, op in present.items() if name in found or op in wanted}
 
 
 @dataclass(frozen=True)

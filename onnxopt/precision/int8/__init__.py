@@ -13,7 +13,6 @@ from onnxopt.graph.model import Model
 from onnxopt.graph.source import Source
 from onnxopt.job import Job
 from onnxopt.precision.base import Precision
-from onnxopt.precision.half.regions import requested
 from onnxopt.precision.int8.evidence import Evidence
 from onnxopt.precision.int8.findings import describe, headline, withdrawn
 from onnxopt.precision.int8.grid import PER_CHANNEL_OPSET
@@ -23,6 +22,7 @@ from onnxopt.precision.int8.search import Search
 from onnxopt.precision.int8.survey import Survey, survey
 from onnxopt.precision.int8.unit import Assignment
 from onnxopt.precision.int8.workbench import Workbench
+from onnxopt.precision.kept import requested
 from onnxopt.rewrite import Stage
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.journal import Finding

@@ -11,10 +11,11 @@ from onnx_ir import Node, Value
 from onnxopt.graph.nodes import first_input, input_at, kind
 from onnxopt.graph.values import FLOAT, Array, constant, dims, is_constant, only_reader
 from onnxopt.graph.window import Window, window
-from onnxopt.rewrite import Builder, Patch
+from onnxopt.rewrite import Builder, Declined, Patch
 from onnxopt.rules.activation.fuse import as_activation
 from onnxopt.rules.layer import Layer, as_layer
 
+NEEDS_OPSET_11 = Declined("it needs opset 11, which --opset 11 would give")
 # The key in `Builder.memo` under which the tuner offers the shape that a value has on its sample.
 SAMPLE_SHAPE = "sample shape"
 

@@ -15,6 +15,7 @@ from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.activation.fuse import as_activation
 from onnxopt.rules.conv.bilinear import Bilinear
 from onnxopt.rules.conv.common import (
+    NEEDS_OPSET_11,
     Convolution,
     as_convolution,
     channels_first,
@@ -46,7 +47,7 @@ def fast_convolution(g: Builder, node: Node, variant: str) -> Outcome:
     if g.options.low_memory and method.make is not None:
         return Declined("the transformed weights are larger, and --low-memory was given")
     if g.opset < 11:
-        return Declined("it needs opset 11, which --opset 11 would give")
+        return NEEDS_OPSET_11
     source = _pixels(g, conv)
     tiling = Tiling(g, size_of(g, source.index, range(conv.axes + 1)), conv.window, algorithms, method.strip)
     program = _Program(g, conv, method, algorithms, source.rows, tiling.filled)

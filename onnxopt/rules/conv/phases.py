@@ -15,7 +15,14 @@ from onnxopt.graph.slicing import TO_THE_END
 from onnxopt.graph.values import Array, only_reader, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 from onnxopt.rules.blocked.repairs import repeat_factors, repeated
-from onnxopt.rules.conv.common import Convolution, as_convolution, channels_first, channels_last, size_of
+from onnxopt.rules.conv.common import (
+    NEEDS_OPSET_11,
+    Convolution,
+    as_convolution,
+    channels_first,
+    channels_last,
+    size_of,
+)
 
 _FOLDS = {
     f"{channels} channels by {name}": (channels, axis)
@@ -40,6 +47,8 @@ def fold_pixels_into_channels(g: Builder, node: Node, variant: str) -> Outcome:
     # The work grows with the wider kernel, and shrinks at best with the number of pixels at a time.
     if geometry.dilations[axis] > 1 or too_few or (taps + widening) * channels > 0.8 * taps * count * 32:
         return None
+    if g.opset < 11:
+        return NEEDS_OPSET_11
     phases = [count if each == axis else 1 for each in range(-conv.axes, 0)]
 
     after = [

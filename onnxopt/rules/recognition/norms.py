@@ -24,6 +24,7 @@ def group_norm(g: Builder, core: Node) -> Outcome:
     """Reshape(norm(Reshape(x, [N, G, ...]))) · γ + β = GroupNormalization(x, γ, β), from opset 21.
 
     Channels may be first or last. ONNX Runtime has no kernel for the op, so only the portable target gets it.
+    The runtime then expands it, and loses digits where a group's mean is hundreds of times its spread.
     """
     if g.options.for_onnxruntime or g.opset < 21:
         return None
