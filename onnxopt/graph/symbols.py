@@ -194,5 +194,8 @@ def broadcast(sizes: Iterable[Dim]) -> Dim:
 
 def _is_capped(size: Dim, others: set[Dim]) -> bool:
     """min(512, n) is 1 only where n is, so it never enlarges n, nor does n enlarge it."""
+    # Likewise a size that differs from n only where n is 0.
+    if (first := _operands(size, "first nonzero")[0]) != size:
+        return first in others
     cap, *rest = _operands(size, "min")
     return isinstance(cap, int) and cap > 1 and any(other in others for other in rest)

@@ -113,8 +113,8 @@ def test_a_kept_shape_survives():
 
 
 def test_a_computed_zero_copies_a_dim_of_the_tensor_before_it():
-    nodes = "t = Concat<axis=0>(n, rest)  f = Reshape(w, rest)  y = Reshape(f, t)"
-    shaped(nodes, "float[?,?] y", "float[N,M,8] x, float[K,6] w", ({"N": 0}, {"N": 2}))
+    nodes = "t = Concat<axis=0>(n, rest)  f = Reshape(w, rest)  y = Reshape(f, t)  z = Shape(y)  k = Gather(z, v0)"
+    shaped(nodes, "float[?,?] y, int64[1] k", "float[N,M,8] x, float[K,6] w", ({"N": 0}, {"N": 2}))
 
 
 def test_integers_are_not_flattened_before_opset_9():

@@ -18,6 +18,7 @@ from onnxopt.graph.symbols import (
     Dim,
     Symbolic,
     age,
+    are_related,
     at_most,
     broadcast,
     function_of,
@@ -116,12 +117,13 @@ def _reshape(node: Node, source: Dims) -> Partial:
     if target is None:
         return None
     result = list(target)
-    for axis, size in enumerate(target):
-        if size == 0 and not operand(node, "allowzero"):
+    for axis, size in enumerate(() if operand(node, "allowzero") else target):
+        if size == 0:
             result[axis] = source[axis] if has_rank else None
-        elif isinstance(size, Symbolic) and has_rank and at_most(1, product(source)) and not at_most(1, size):
-            # It could be 0 at run time, which for a tensor that is never empty cannot be the size.
-            result[axis] = None
+        elif isinstance(size, Symbolic) and axis < len(source) and not at_most(1, size):
+            # An entry that comes from elsewhere can be 0 while the tensor is full, and then copies a dim.
+            is_own = are_related(size, product(source))
+            result[axis] = size if is_own else function_of("first nonzero", size, source[axis])
     rest = [size for size in result if size is not None and size != -1]
     if -1 not in result and None not in result:
         return result
