@@ -17,7 +17,7 @@ from onnxopt.graph.inference import infer
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import MICROSOFT, Signature, signature, upstream
 from onnxopt.graph.nodes import kind as kind_of
-from onnxopt.graph.values import Array, new_constant, numpy_dtype
+from onnxopt.graph.values import Array, is_tensor, new_constant, numpy_dtype
 from onnxopt.options import Options
 from onnxopt.rewrite.journal import Journal
 from onnxopt.rewrite.patch import Patch
@@ -144,14 +144,9 @@ class Builder:
 
 def _require_fit(known: Signature, inputs: Sequence[Value | None], attributes: Iterable[str]) -> None:
     for index, value in enumerate(inputs):
-        if (
-            value is not None
-            and isinstance(value.type, ir.TensorType)
-            and not known.takes(index, value.type.dtype)
-        ):
-            raise Unavailable(
-                f"{known.schema.name} does not take {value.type.dtype.name.lower()} at this opset"
-            )
+        dtype = value.dtype if value is not None and is_tensor(value) else None
+        if dtype is not None and not known.takes(index, dtype):
+            raise Unavailable(f"{known.schema.name} does not take {dtype.name.lower()} at this opset")
     if unknown := [name for name in attributes if name not in known.attribute_types]:
         raise Unavailable(f"{known.schema.name} has no {unknown[0]} at this opset")
 
