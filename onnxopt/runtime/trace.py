@@ -14,7 +14,7 @@ from onnxopt.graph.calls import runs_unknown_op
 from onnxopt.graph.cut import Cut, cut_out
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import given_inputs, input_at, kind, operand, owner, upstream
-from onnxopt.graph.values import Dim, dims, graph_of, is_constant, name_of, readers, stored_bytes
+from onnxopt.graph.values import Dim, all_readers, dims, graph_of, is_constant, name_of, readers, stored_bytes
 from onnxopt.runtime.generate import generate
 from onnxopt.runtime.process import Feed, Runtime
 
@@ -50,15 +50,16 @@ class Trace:
         return bool(self._data)
 
     def forget_after(self, values: Iterable[Value]) -> None:
-        """Drop what was computed from values that are about to be replaced."""
-        pending = [node for value in values for node in readers(value)]
+        """Drop what was computed from values that are about to be replaced, in the patch's own nodes too."""
+        pending = [node for value in values for node in all_readers(value)]
         while pending:
             node = pending.pop()
-            pending += filter(None, [owner(graph_of(node))])
+            if node.graph is not None:
+                pending += filter(None, [owner(graph_of(node))])
             for value in node.outputs:
                 if value in self._data:
                     del self._data[value]
-                    pending += readers(value)
+                    pending += all_readers(value)
 
     def _must_run(self, node: Node) -> bool:
         return not (any(value in self._data for value in node.outputs) or runs_unknown_op(self.model, [node]))
