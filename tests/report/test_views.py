@@ -35,7 +35,8 @@ def screen(report, **how):
         ({"timing": timing(1.01)}, "no change in speed, same outputs"),
         ({"timing": timing(0.5)}, "0.50x the speed (slower), same outputs"),
         ({"exact": False}, "1.50x faster, outputs within the error budget"),
-        ({"check": Check("by region", 0.0)}, "1.50x faster, checked by region"),
+        ({"check": Check("by region", 0.0, regions_checked=3)}, "1.50x faster, checked by region"),
+        ({"check": Check("by region", 0.0)}, "1.50x faster, not verified"),
         (
             {"check": Check.skipped(), "timing": None, "written": False},
             "not timed, not verified; nothing written",
