@@ -3,6 +3,8 @@ import os
 import pytest
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# Parallel workers inherit a width from readline, which would wrap what the commands print.
+os.environ.pop("COLUMNS", None)
 pytest.register_assert_rewrite("tests.kit", "tests.equivalence.properties")
 
 
