@@ -18,7 +18,7 @@ from onnxopt.rewrite import Rule
 from onnxopt.runtime.feeds import check_given_shapes
 from onnxopt.runtime.memory import peak_megabytes
 from onnxopt.runtime.probes import runnable
-from onnxopt.runtime.process import Feed, Runtime
+from onnxopt.runtime.process import Feed, Runnable, Runtime
 from onnxopt.runtime.reference import Adapter, Reference
 from onnxopt.runtime.samples import read_samples
 
@@ -77,6 +77,11 @@ class Job:
         return Reference(
             self.runtime, self.source, model, samples, self.options.shapes, adapter, needs_batch=needs_batch
         )
+
+    def entrants(self, result: Source) -> list[tuple[Runnable, Feed]]:
+        """The original and a result, each with the input that it is timed on."""
+        feed = self.reference.trials[0].feed
+        return [(runnable(self.source), feed), (runnable(result), self.reference.adapter.feed(feed))]
 
     @functools.cached_property
     def original_peak_megabytes(self) -> float:

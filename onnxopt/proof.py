@@ -23,7 +23,6 @@ from onnxopt.rewrite import Declined, Patch, Stage
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.journal import Journal, Rewrite
 from onnxopt.rewrite.site import Site
-from onnxopt.runtime.probes import runnable
 from onnxopt.runtime.process import RunFailed
 from onnxopt.runtime.reference import Verdict
 from onnxopt.runtime.regions import RegionCheck
@@ -156,10 +155,9 @@ class Proof:
         self.rollbacks.append(Rollback(patch_id, rule, reason, whole_rule=rule in self._denied))
 
     def _race(self, attempt: Attempt) -> Race | None:
-        if not (trials := self.job.reference.trials):
+        if not self.job.reference.trials:
             return None
-        feed, adapter = trials[0].feed, self.job.reference.adapter
-        entrants = [(runnable(self.job.source), feed), (runnable(attempt.file), adapter.feed(feed))]
+        entrants = self.job.entrants(attempt.file)
         try:
             return race(self.job.runtime, entrants, self.job.options.threads)
         except RunFailed:

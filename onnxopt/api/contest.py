@@ -10,7 +10,6 @@ from onnxopt.job import Job
 from onnxopt.proof import Attempt
 from onnxopt.report.data import Memory, Profile, Timing, by_op
 from onnxopt.runtime.memory import peak_megabytes
-from onnxopt.runtime.probes import runnable
 from onnxopt.runtime.process import Feed, RunFailed, Runnable
 from onnxopt.runtime.profile import profile
 from onnxopt.runtime.timing import Race, race
@@ -29,12 +28,7 @@ class Contest:
 
     @functools.cached_property
     def _entrants(self) -> list[tuple[Runnable, Feed]]:
-        reference = self.job.reference
-        feed = reference.trials[0].feed
-        return [
-            (runnable(self.job.source), feed),
-            (runnable(self.attempt.file), reference.adapter.feed(feed)),
-        ]
+        return self.job.entrants(self.attempt.file)
 
     def race(self) -> Race:
         self.job.progress("Timing again, for --min-speedup")
