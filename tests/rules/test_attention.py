@@ -241,7 +241,7 @@ def rotated(angles="Concat<axis=-1>(f, f)", **parts):
         g = Neg(f) a = {angles} cos = Cos(a) sin = Sin(a) {turns} }}"""
     sizes = [
         {"N": n, "B": b, "S": s, "R": r}
-        for n, b, s, r in ((3, 3, 5, 5), (3, 1, 5, 1), (1, 2, 1, 4), (1, 1, 1, 1))
+        for n, b, s, r in ((3, 3, 5, 5), (3, 1, 5, 1), (1, 2, 1, 4), (1, 1, 1, 1), (0, 0, 3, 3), (2, 1, 0, 0))
     ]
     proto = model(text, start=[0], half=[4], end=[8], last=[3])
     return check(proto, sizes=sizes, choose={"rotary_embedding": ""}, **parts)

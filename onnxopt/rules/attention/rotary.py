@@ -44,7 +44,6 @@ def rotary_embedding(g: Builder, add: Node, cos: Value, sin: Value, **_: Node | 
     """x · cos + Concat(−x₂, x₁) · sin = RotaryEmbedding(x, cos, sin), where x₁ and x₂ are the halves of x.
 
     All rotations by the same angles are replaced together, as they share the tables that the op needs.
-    The kernel refuses an empty batch or sequence; `--skip rotary_embedding` keeps those possible.
     """
     if (own := _as_rotation(add)) is None or (own.cos, own.sin) != (cos, sin):
         return None
@@ -69,10 +68,13 @@ def rotary_embedding(g: Builder, add: Node, cos: Value, sin: Value, **_: Node | 
     halves = (
         g.op("Slice", value, starts=[0], ends=[half], axes=[(rank(value) or 0) - 1]) for value in (cos, sin)
     )
-    tables = [g.op("Reshape", spread(g, value, like), shape=[-1, half]) for value in halves]
     # The op looks each token's angles up in a table, so each token gets a row of its own.
-    extent = g.op("Gather", g.op("Shape", inputs[add]), [0, 2])
-    rows = g.op("Reshape", g.op("Range", 0, g.op("ReduceProd", extent, keepdims=0), 1), extent)
+    batch, length = (g.op("Gather", g.op("Shape", inputs[add]), axis) for axis in (0, 2))
+    firsts = g.op("Unsqueeze", g.op("Mul", g.op("Range", 0, batch, 1), length), axes=[1])
+    rows = g.op("Add", firsts, g.op("Range", 0, length, 1))
+    # It wants as many rows as there are tokens, even in an empty batch.
+    spare = g.op("Mul", length, [0, 0, 1, 0])
+    tables = [g.op("Pad", g.op("Reshape", spread(g, half_of, like), [-1, half]), spare) for half_of in halves]
     g.consume(*inputs)
     rotated = {
         node.outputs[0]: g.op("com.microsoft.RotaryEmbedding", x, rows, *tables) for node, x in inputs.items()
