@@ -10,6 +10,7 @@ from onnx_ir import DataType, Graph, Node, Value
 
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import first_input, kind, subgraphs
+from onnxopt.graph.ops import MEASURES
 from onnxopt.graph.slots import takes_half
 from onnxopt.graph.values import (
     FLOAT,
@@ -24,7 +25,7 @@ from onnxopt.graph.values import (
     set_dims,
     size,
 )
-from onnxopt.precision.half.flow import MEASURES, is_single
+from onnxopt.precision.half.flow import is_single
 from onnxopt.precision.half.hazards import LARGEST
 from onnxopt.precision.half.plan import Plan
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Outcome, Patch, Rule, Stage, rule

@@ -11,7 +11,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind, operand, opset_of, subgraphs
-from onnxopt.graph.ops import RESHAPES
+from onnxopt.graph.ops import MEASURES, RESHAPES
 from onnxopt.graph.values import FLOAT, is_tensor
 
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
@@ -29,8 +29,6 @@ MOVES = RESHAPES | frozenset(
     }
     | {"Pad", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose", "Trilu", "Where"}
 )
-# They read only the dims of their input.
-MEASURES = frozenset({"Shape", "Size"})
 # The inputs that set the size of a result, or the number of trips.
 SIZE_INPUTS: dict[str, tuple[int, ...]] = {
     "ConstantOfShape": (0,),

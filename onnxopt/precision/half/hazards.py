@@ -9,9 +9,9 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import first_input, input_at, kind, operand
-from onnxopt.graph.ops import CONVOLUTIONS, ELEMENTWISE, GLOBAL_POOLS, REDUCTIONS
+from onnxopt.graph.ops import CONVOLUTIONS, ELEMENTWISE, GLOBAL_POOLS, MEASURES, REDUCTIONS
 from onnxopt.graph.values import Array, is_constant, is_float, name_of, scalar, static_dim
-from onnxopt.precision.half.flow import MEASURES, MOVES, SIZE_INPUTS, Flow, Marks, Step, is_single
+from onnxopt.precision.half.flow import MOVES, SIZE_INPUTS, Flow, Marks, Step, is_single
 
 LARGEST = float(np.finfo(np.float16).max)
 # Below this, half loses digits, and some hardware flushes to zero.

@@ -70,7 +70,7 @@ def _as_sum(g: Builder, add: Node) -> Outcome:
     if not any(map(_starts_layer_norm, readers(result))):
         return None
     x, skip, biased = _terms(add)
-    return g.replace(g.op("Sum", x, skip) if biased is None else g.op("Sum", biased.x, biased.bias, skip))
+    return g.replace(g.op("Sum", *(sorted(biased.add.inputs, key=is_constant) if biased else [x]), skip))
 
 
 def _starts_layer_norm(node: Node) -> bool:

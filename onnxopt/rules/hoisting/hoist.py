@@ -8,20 +8,18 @@ from typing import NamedTuple
 
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import first_input, given_inputs, kind
+from onnxopt.graph.nodes import first_input, kind
 from onnxopt.graph.ops import (
     CONVOLUTIONS,
     ELEMENTWISE,
     POOLS,
-    QUANTIZERS,
     REDUCTIONS,
     SOFTMAXES,
-    is_tiny_type,
 )
 from onnxopt.graph.values import all_readers, is_constant, is_float, is_pinned
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
-from onnxopt.rules.hoisting.selection import Selection, selection
-from onnxopt.rules.stripe import Sources, Stripe, Unspellable, known_dims, redo, sources, spans
+from onnxopt.rules.hoisting.selection import Selection, passable_sources, selection
+from onnxopt.rules.stripe import Sources, Stripe, Unspellable, known_dims, redo, spans
 
 # These cost far more than copying their inputs, so any lane that they are spared is a gain.
 _COSTLY = CONVOLUTIONS | SOFTMAXES | {"ConvTranspose", "Einsum", "Gemm", "MatMul", "MatMulInteger"}
@@ -94,18 +92,13 @@ def _exclusive_steps(taken: Selection) -> list[_Step]:
 
 
 def _step(node: Node, stripe: Stripe, taken: Selection) -> _Step | None:
-    if len(node.outputs) > 1 or not (found := sources(node, stripe)):
-        return None
-    # Runtimes fuse an op with the DequantizeLinear before it, so nothing may come between them.
-    if any(kind(value.producer()) in QUANTIZERS for value in given_inputs(node)):
-        return None
-    if any(map(is_tiny_type, given_inputs(node))):
+    if (found := passable_sources(node, stripe)) is None:
         return None
     for index, (value, source) in enumerate(zip(node.inputs, found, strict=True)):
         if source is None or spans(source, value):
             continue
         # It may be broadcast at run time, and then has no lane but the first.
-        if not (taken.is_an_end and source.is_whole_axis):
+        if not (taken.only_lane in (0, -1) and source.is_whole_axis):
             return None
         found[index] = Stripe(source.axis, known_dims(value)[source.axis])
     return _Step(node, stripe, found)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import cast
 
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import kind, operand
-from onnxopt.graph.slicing import TO_THE_END, Cut, sliced_length, slices
-from onnxopt.graph.symbols import at_most
+from onnxopt.graph.nodes import given_inputs, kind, operand
+from onnxopt.graph.ops import QUANTIZERS, is_tiny_type
+from onnxopt.graph.slicing import TO_THE_END, Cut, real_cuts, sliced_length
 from onnxopt.graph.values import Dim, dims, rank, scalar, size
 from onnxopt.rewrite import Builder
-from onnxopt.rules.stripe import Stripe, on_axis
+from onnxopt.rules.stripe import Sources, Stripe, on_axis, sources
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,11 @@ class Selection:
     cut: Cut | None = None
 
     @property
-    def is_an_end(self) -> bool:
-        """Whether it takes the first lane or the last, which a tensor that is broadcast has too."""
+    def only_lane(self) -> Dim | None:
+        """Its index, if a single lane is taken and that is known."""
         if self.cut is None:
-            return scalar(self.node.inputs[1]) in (0, -1)
-        return _is_single(self.cut) and self.cut.start in (0, -1)
+            return cast("int | None", scalar(self.node.inputs[1]))
+        return self.cut.start if _is_single(self.cut) else None
 
     @property
     def drops_axis(self) -> bool:
@@ -71,8 +72,7 @@ def selection(node: Node) -> Selection | None:
             return None
         found = Selection(node, Stripe(axis, source[axis]), count)
     else:
-        # Some exporters list every axis, with the whole range for those that are not cut.
-        cuts = {at: cut for at, cut in (slices(node) or {}).items() if not _is_whole(cut, source[at])}
+        cuts = real_cuts(node) or {}
         if len(cuts) != 1:
             return None
         axis, cut = cuts.popitem()
@@ -83,14 +83,13 @@ def selection(node: Node) -> Selection | None:
     return found if found.count not in (0, source[axis]) and found.share < 1 else None
 
 
-def _is_whole(cut: Cut, length: Dim) -> bool:
-    end = cut.end
-    return (
-        cut.start == 0
-        and cut.step == 1
-        and end is not None
-        and (at_most(TO_THE_END, end) or at_most(length, end))
-    )
+def passable_sources(node: Node, stripe: Stripe) -> Sources | None:
+    """As `sources`, if a selection may move from the node's result to its inputs."""
+    if len(node.outputs) > 1 or not (found := sources(node, stripe)):
+        return None
+    # Runtimes fuse an op with the DequantizeLinear before it, so nothing may come between them.
+    is_quantized = any(kind(value.producer()) in QUANTIZERS for value in given_inputs(node))
+    return None if is_quantized or any(map(is_tiny_type, given_inputs(node))) else found
 
 
 def _is_single(cut: Cut) -> bool:

@@ -1,0 +1,116 @@
+"""Tokens that a mask hides from every query need not be computed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import Graph, Node, Value
+
+from onnxopt.graph.nodes import first_input, kind, operand, reads, upstream
+from onnxopt.graph.ops import MEASURES
+from onnxopt.graph.slicing import TO_THE_END
+from onnxopt.graph.values import constant, rank, static_dim
+from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, op, rule
+from onnxopt.rules.attention.heads import BY_HEAD_TRANSPOSED, as_biased, projection
+from onnxopt.rules.attention.levels import ABSORBING
+from onnxopt.rules.attention.structure import Attention, attention_at
+from onnxopt.rules.hoisting.prefixes import Claim, Step, prefix_steps, shortened
+from onnxopt.rules.layer import Layer, as_layer
+from onnxopt.rules.stripe import Unspellable
+
+# A narrower layer costs too little to be worth a look at the mask in every run.
+_LEAST_WIDTH = 64
+
+
+@rule(WHOLE_GRAPH, stage=Stage.RUNTIME)
+def skip_padding(g: Builder, graph: Graph) -> Outcome:
+    """Softmax(q·kᵀ + mask) · v = Softmax(q·k[:n]ᵀ + mask[:n]) · v[:n], if the mask hides the keys from n on.
+
+    n is read off the mask in each run. What serves only the hidden keys is not computed: their projections,
+    or the padding's whole way through a classifier. A fully masked row keeps all its keys.
+    """
+    found = (attention_at(node) for node in graph if kind(node) == "Softmax")
+    by_mask: dict[tuple[Value, ...], list[Attention]] = {}
+    for each in found:
+        if each is not None and _may_be_padded(g, each):
+            by_mask.setdefault(each.scores.masks, []).append(each)
+    groups = list(by_mask.values())
+    spared = (step for step in _steps(graph, groups) if _is_wide(as_layer(step.node)))
+    paying = sorted({index for step in spared for bound in step.result.values() for index in bound})
+    if not (groups := [groups[index] for index in paying]):
+        return None
+    try:
+        return shortened(g, _steps(graph, groups), [_open_keys(g, group[0]) for group in groups])
+    except Unspellable:
+        return Declined("a Reshape or an Expand on the way needs a size that no value holds")
+
+
+@rule(op("Softmax", name="softmax"), stage=Stage.RESTRUCTURE)
+def separate_projections(g: Builder, softmax: Node) -> Outcome:
+    """Split(x · [Q K V] + b) = x·Q + b₁, x·K + b₂, x·V + b₃, so that `skip_padding` can spare K and V."""
+    attention = attention_at(softmax) if g.options.for_onnxruntime else None
+    if attention is None or (keys := projection(attention.scores.keys, BY_HEAD_TRANSPOSED)) is None:
+        return None
+    if (split := keys.producer()) is None or kind(split) != "Split" or operand(split, "axis") % 3 != 2:
+        return None
+    biased = as_biased(first_input(split))
+    layer = as_layer((biased.x if biased else first_input(split)).producer())
+    if layer is None or not _is_wide(layer) or not _may_be_padded(g, attention):
+        return None
+    edges = np.cumsum([static_dim(part, 2) or 0 for part in split.outputs])
+    if kind(layer.node) != "MatMul" or edges[-1] != layer.out_channels:
+        return None
+    parts = [g.op("MatMul", layer.x, w) for w in np.split(np.asarray(constant(layer.weight)), edges[:-1], 1)]
+    if biased is not None:
+        parts = [g.op("Add", x, b) for x, b in zip(parts, np.split(biased.bias, edges[:-1]), strict=True)]
+    g.consume(layer.node, split)
+    return g.replace_values(dict(zip(split.outputs, parts, strict=True)))
+
+
+def _is_wide(layer: Layer | None) -> bool:
+    return layer is not None and min(layer.in_channels, layer.out_channels) >= _LEAST_WIDTH
+
+
+def _may_be_padded(g: Builder, attention: Attention) -> bool:
+    """Whether the caller has a say in the mask, and it has not been cut to its open keys already."""
+    if _may_be_padded not in g.memo:
+        given, cut = set(g.model.required_inputs), set[Value]()
+        for node in g.graph:
+            if kind(node) in MEASURES:
+                continue
+            inputs = reads(node)
+            given.update(() if given.isdisjoint(inputs) else node.outputs)
+            cut.update(node.outputs if _cuts_by_data(node, given) or not cut.isdisjoint(inputs) else ())
+        g.memo[_may_be_padded] = given, cut
+    (given, cut), masks = g.memo[_may_be_padded], attention.scores.masks
+    return g.opset >= 11 and all(map(rank, masks)) and not given.isdisjoint(masks) and cut.isdisjoint(masks)
+
+
+def _cuts_by_data(node: Node, given: set[Value]) -> bool:
+    return kind(node) == "Slice" and not given.isdisjoint(node.inputs[2:3])
+
+
+def _steps(graph: Graph, groups: Sequence[Sequence[Attention]]) -> list[Step]:
+    """The attentions of a group have the same mask, and its number stands for their open keys."""
+    sums: dict[Node, list[Claim]] = {}
+    norms: dict[Node, Claim] = {}
+    for index, group in enumerate(groups):
+        for each in group:
+            last, bound = (rank(each.values) or 0) - 1, frozenset([index])
+            sums[each.mix], norms[each.softmax] = [{last: bound}, {last - 1: bound}], {last: bound}
+    masks = (mask for group in groups for mask in group[0].scores.masks)
+    return prefix_steps(graph, sums, norms, set(upstream(masks, lambda _: True))) if groups else []
+
+
+def _open_keys(g: Builder, attention: Attention) -> Value:
+    """Where the keys end that some row attends to. It is at least 1, and endless if the last key is one."""
+    mask = attention.scores.mask(g)
+    assert mask is not None
+    last = (rank(mask) or 0) - 1
+    is_hidden = g.op("Less", mask, g.op("Sub", g.op("ReduceMax", mask, axes=[last]), ABSORBING))
+    length = g.op("Cast", g.op("Gather", g.op("Shape", mask), last), to=ir.DataType.INT32)
+    ends = g.op("Concat", g.op("Range", 1, length, 1), [TO_THE_END], axis=0)
+    wanted = g.op("Reshape", g.op("Where", is_hidden, 1, ends), [-1])
+    return g.op("ReduceMax", g.op("Concat", wanted, [1], axis=0))
