@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from onnxopt.text import some
+
 
 class OnnxoptError(Exception):
     exit_code = 1
@@ -22,5 +24,5 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> BadInput:
     names = list(known)
     if nearest := difflib.get_close_matches(name, names, n=1):
         return BadInput(f"There is no {what} named {name!r}. Did you mean {nearest[0]!r}?")
-    listed = ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
+    listed = some([repr(each) for each in names], 8)
     return BadInput(f"There is no {what} named {name!r}. Choose from: {listed or 'none'}.")

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from onnxopt.graph.load import load
 from onnxopt.graph.model import Model
+from onnxopt.graph.save import write
 from onnxopt.graph.source import Source
 from onnxopt.interface import conversions
 from onnxopt.interface.conversion import Conversion
 from onnxopt.options import Options
 from onnxopt.rewrite import Rule
+from onnxopt.rewrite.builder import Context
+from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.feeds import check_given_shapes
 from onnxopt.runtime.memory import peak_megabytes
 from onnxopt.runtime.probes import runnable
@@ -53,7 +59,24 @@ class Job:
         """The model with the interface that the user asked for."""
         return functools.reduce(lambda so_far, conversion: conversion.apply(so_far), self.conversions, model)
 
-    def samples(self, original: Model) -> dict[str, Feed]:
+    def driver(self, model: Model, denied: Collection[str] = (), **settings: Any) -> Driver:
+        return Driver(Context(model, self.options, self.runtime.evaluate), self.rules, denied, **settings)
+
+    def on_disk(self, model: Model) -> Source:
+        """The model in a scratch file, which goes when the result does: a search must not fill the disk."""
+        folder = tempfile.mkdtemp(dir=self.scratch)
+        file = Source(write(model, Path(folder, "model.onnx")))
+        weakref.finalize(file, shutil.rmtree, folder, ignore_errors=True)
+        return file
+
+    def prepare(self, original: Model) -> None:
+        """Before the model is rewritten: report a bad sample now, and spare the check a second load."""
+        if self.options.verify and not any(conversion.narrows for conversion in self.conversions):
+            self.reference = self._reference_for(original)
+        else:
+            self._samples(original)
+
+    def _samples(self, original: Model) -> dict[str, Feed]:
         """The user's samples. Raises BadInput if they, or the given shapes, do not fit the model."""
         check_given_shapes(original, self.options.shapes)
         for conversion in self.conversions:
@@ -63,25 +86,28 @@ class Job:
 
     @functools.cached_property
     def reference(self) -> Reference:
-        self.progress("Running the original")
         model = self.load()
         for conversion in self.conversions:
             model = conversion.apply(model) if conversion.narrows else model
+        return self._reference_for(model)
+
+    def _reference_for(self, model: Model) -> Reference:
+        self.progress("Running the original")
         adapter = Adapter(
             _chain([conversion.constrain for conversion in self.conversions]),
             _chain([conversion.feed for conversion in self.conversions]),
             _chain([conversion.outputs for conversion in self.conversions]),
         )
         # With one row, nothing repeats, and --broadcast has nothing to save.
-        samples, needs_batch = self.samples(model), bool(self.options.broadcast)
+        samples, needs_batch = self._samples(model), bool(self.options.broadcast)
         return Reference(
             self.runtime, self.source, model, samples, self.options.shapes, adapter, needs_batch=needs_batch
         )
 
     def entrants(self, result: Source) -> list[tuple[Runnable, Feed]]:
         """The original and a result, each with the input that it is timed on."""
-        feed = self.reference.trials[0].feed
-        return [(runnable(self.source), feed), (runnable(result), self.reference.adapter.feed(feed))]
+        trial = self.reference.trials[0]
+        return [(runnable(self.source), trial.feed), (runnable(result), self.reference.feed_of(trial))]
 
     @functools.cached_property
     def original_peak_megabytes(self) -> float:

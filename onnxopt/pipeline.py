@@ -8,7 +8,6 @@ from onnxopt.graph.model import Model
 from onnxopt.job import Job
 from onnxopt.precision import precision_for
 from onnxopt.rewrite import Stage
-from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.driver import Driver, Inspector
 from onnxopt.tuner.plan import Tuning
 from onnxopt.tuner.tuner import Tuner
@@ -36,9 +35,7 @@ class Pipeline:
     ) -> Driver:
         """Rewrite a model that `job.converted` gave, in place. The driver holds the journal."""
         job = self.job
-        driver = Driver(
-            Context(model, job.options, job.runtime.evaluate), job.rules, denied, limit, inspector
-        )
+        driver = job.driver(model, denied, limit=limit, inspector=inspector)
         driver.run(Stage.SIMPLIFY)
         driver.run(Stage.SIMPLIFY, Stage.RESTRUCTURE)
         if job.options.for_onnxruntime:

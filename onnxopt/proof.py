@@ -4,17 +4,12 @@ from __future__ import annotations
 
 import bisect
 import functools
-import shutil
-import tempfile
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from onnxopt.errors import CheckFailed
 from onnxopt.graph.calls import runs_unknown_op
 from onnxopt.graph.model import Model
-from onnxopt.graph.save import write
 from onnxopt.graph.source import Source
 from onnxopt.job import Job
 from onnxopt.pipeline import Pipeline
@@ -43,14 +38,11 @@ class Attempt:
     def __init__(self, job: Job, driver: Driver) -> None:
         self.model: Model = driver.model
         self.journal: Journal = driver.journal
-        self._scratch = job.scratch
+        self._job = job
 
     @functools.cached_property
     def file(self) -> Source:
-        folder = tempfile.mkdtemp(dir=self._scratch)
-        # A bisection makes many attempts, which must not fill the disk.
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        return Source(write(self.model, Path(folder, "model.onnx"))[-1])
+        return self._job.on_disk(self.model)
 
 
 @dataclass
@@ -125,7 +117,7 @@ class Proof:
         reference, model = self.job.reference, self.job.converted(self.job.load())
         # A batch of one hides broadcasting faults, so the first input is the last resort.
         witnesses = sorted(verdict.trials, key=lambda trial: trial is reference.trials[0])
-        feed = reference.adapter.feed(witnesses[0].feed) if witnesses else {}
+        feed = reference.feed_of(witnesses[0]) if witnesses else {}
         regions = RegionCheck(Trace(self.job.runtime, model, feed))
 
         def inspect(site: Site, patch: Patch) -> Declined | None:

@@ -11,7 +11,7 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from onnxopt.graph.protos import graphs
-from onnxopt.graph.save import to_proto
+from onnxopt.graph.serialize import serialize
 from onnxopt.graph.source import Source
 from onnxopt.job import Job
 from onnxopt.options import Options
@@ -138,7 +138,7 @@ def rewrite(proto, *, choose=None, **options):
         if choose:
             driver.run(Stage.CHOICE, choose=lambda site: choose.get(site.rule.name))
     assert not driver.journal.faults
-    return Rewritten(to_proto(driver.model), driver.journal)
+    return Rewritten(serialize(driver.model), driver.journal)
 
 
 def check(

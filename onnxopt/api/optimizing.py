@@ -17,9 +17,11 @@ from onnxopt.api.arguments import ModelLike, Paths, open_job, options_of, paths_
 from onnxopt.api.contest import Contest
 from onnxopt.api.gate import GateFailed, judge
 from onnxopt.errors import BadInput
+from onnxopt.graph.formats import file_format
 from onnxopt.graph.model import Model
-from onnxopt.graph.save import check_writable, save, to_proto, total_bytes
-from onnxopt.graph.source import file_format
+from onnxopt.graph.publish import check_writable
+from onnxopt.graph.save import save, total_bytes
+from onnxopt.graph.serialize import serialize
 from onnxopt.job import Job, Progress
 from onnxopt.options import Options, StrPath
 from onnxopt.pipeline import Pipeline
@@ -44,7 +46,7 @@ class Result:
         """With all its weights in memory, once it is asked for."""
         if isinstance(self._model, Path):
             return onnx.load_model(self._model, file_format(self._model))
-        return to_proto(self._model) if isinstance(self._model, Model) else self._model
+        return serialize(self._model) if isinstance(self._model, Model) else self._model
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.model, self.report))
@@ -100,7 +102,7 @@ def optimize(
     if report.gate is not None and not report.gate.passed:
         raise GateFailed(report)
     # The weights are views of IN, which the caller is free to overwrite from here on.
-    return Result(destination or (attempt.model if dry_run else to_proto(attempt.model)), report)
+    return Result(destination or (attempt.model if dry_run else serialize(attempt.model)), report)
 
 
 def _prove(job: Job) -> tuple[Attempt, Report]:
@@ -110,7 +112,7 @@ def _prove(job: Job) -> tuple[Attempt, Report]:
     loaded = job.load()
     require_supported(job.runtime, job.source, loaded)
     before = Summary.of(loaded, loaded.stored_bytes)
-    job.samples(loaded)  # A bad sample is reported now, and not after the work.
+    job.prepare(loaded)
     job.progress("Rewriting")
     proof = Proof(Pipeline(job))
     attempt = Attempt(job, proof.pipeline.run(job.converted(loaded)))

@@ -59,7 +59,7 @@ _HEADINGS = {
     "--tune",
     type=float,
     metavar="SECONDS",
-    help="Time allowed for measured choices; 0 for none.  [default: 30]",
+    help="Time allowed for measured choices; 0 for none.  [default: 30; for int8, 120]",
 )
 @click.option(
     "--plan",

@@ -18,6 +18,7 @@ import click
 from onnxopt.cli import config
 from onnxopt.errors import BadInput, OnnxoptError
 from onnxopt.startup import import_quickly
+from onnxopt.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -88,7 +89,7 @@ class Output:
             columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
             with Progress(*columns, console=_console(stderr=True), transient=True) as display:
                 task = display.add_task("Starting")
-                yield lambda text: display.update(task, description=_printable(text))
+                yield lambda text: display.update(task, description=printable(text))
 
 
 def fail(message: str, exit_code: int = 1) -> NoReturn:
@@ -105,16 +106,10 @@ def print_screen(screen: RenderableType) -> None:
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()), color=True)
 
 
-def _printable(text: str) -> str:
-    from onnxopt.report.words import printable
-
-    return printable(text)
-
-
 def _tell(text: str, style: str = "") -> None:
     from rich.text import Text
 
-    _console(stderr=True).print(Text(_printable(text), style), soft_wrap=True)
+    _console(stderr=True).print(Text(printable(text), style), soft_wrap=True)
 
 
 def _console(*, stderr: bool) -> Console:

@@ -10,6 +10,7 @@ from rich.console import Group, RenderableType
 from onnxopt.report import words
 from onnxopt.report.tables import Table, op_counts
 from onnxopt.report.terminal import STYLES, facts, plain, table
+from onnxopt.text import counted
 
 if TYPE_CHECKING:
     from onnxopt import Benchmark, Diff, Inspection, RuleInfo, Verification
@@ -134,7 +135,7 @@ def inspection(result: Inspection, verbose: bool) -> RenderableType:
         "nodes": f"{model.graph.nodes:,}",
         "ops": _counts(model.graph.ops, verbose),
         "would apply": _counts(outlook.rewrites, verbose) or "no rule",
-        "would leave": words.counted(outlook.nodes, "node"),
+        "would leave": counted(outlook.nodes, "node"),
     }
     if outlook.choices:
         rows["would measure"] = _counts(outlook.choices, verbose)
@@ -147,7 +148,7 @@ def _flops(result: Inspection) -> str:
     total = f"{words.scaled(flops.total)} at {words.shapes(result.shapes or {})}"
     if not flops.uncounted:
         return total
-    left_out = f"{words.counted(flops.uncounted, 'heavy node')} in subgraphs or with no formula"
+    left_out = f"{counted(flops.uncounted, 'heavy node')} in subgraphs or with no formula"
     return f"{total}, not counting {left_out}" if flops.total else f"unknown: there are only {left_out}"
 
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from onnx_ir import Node
 
-from onnxopt.graph.nodes import DYNAMIC, Dynamic, input_at, kind, operand, opset_of
+from onnxopt.graph.nodes import DYNAMIC, Dynamic, input_at, kind, operand, opset_of, perm_of
 from onnxopt.graph.ops import BROADCASTING, CONVOLUTIONS, GLOBAL_POOLS, POOLS, REDUCTIONS, SOFTMAXES, UNARY
 from onnxopt.graph.symbols import product
 from onnxopt.graph.values import dims, rank, size, static_dim
@@ -256,8 +256,8 @@ def _reshape(node: Node, axis: int, _count: int) -> _Sources:
 
 
 @_entry("Transpose")
-def _transpose(node: Node, axis: int, count: int) -> _Sources:
-    return {0: (operand(node, "perm") or range(count - 1, -1, -1))[axis]}
+def _transpose(node: Node, axis: int, _count: int) -> _Sources:
+    return {0: perm[axis]} if (perm := perm_of(node)) else None
 
 
 @_entry("Concat")

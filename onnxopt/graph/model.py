@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from onnx_ir import Graph, Node, Value
 from onnxopt.errors import unknown_name
 from onnxopt.graph.carried import Carried
 from onnxopt.graph.nodes import nested, subgraphs
-from onnxopt.graph.values import name_of
+from onnxopt.graph.values import Dim, dims, name_of
 
 
 class Names:
@@ -62,6 +63,17 @@ class Model:
     def overridable(self) -> list[Value]:
         """The initializers that are also inputs."""
         return [value for value in self.graph.inputs if value.const_value is not None]
+
+    def dim_names(self) -> dict[Dim, str]:
+        """The inputs' names for their dims. A runtime takes dims of one name to be equal, so none repeats."""
+        declared = [
+            (dim, stated.value)
+            for value in self.graph.inputs
+            for dim, stated in zip(dims(value) or (), value.shape or (), strict=False)
+            if isinstance(stated, ir.SymbolicDim) and stated.value
+        ]
+        uses = Counter(name for _, name in declared)
+        return {dim: name for dim, name in declared if uses[name] == 1}
 
     def nodes(self) -> Iterator[Node]:
         return nested(self.graph)

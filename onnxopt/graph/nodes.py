@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.graph.values import Array, constant, elements, new_constant, set_dims, size
+from onnxopt.graph.values import Array, constant, elements, new_constant, rank, set_dims, size
 
 MICROSOFT = "com.microsoft"
 
@@ -34,19 +34,22 @@ class Signature:
     schema: onnx.defs.OpSchema
     inputs: tuple[str, ...]
     input_types: tuple[str, ...]
+    output_types: tuple[str, ...]
     defaults: dict[str, Any]
     attribute_types: dict[str, ir.AttributeType]
     # For each type variable, the types that it may stand for, such as "tensor(float)".
     constraints: dict[str, frozenset[str]]
 
-    def takes(self, index: int, dtype: ir.DataType) -> bool:
-        """Whether an input may be a tensor of this type."""
-        formal = self.input_type(index)
+    def admits(self, formal: str, dtype: ir.DataType) -> bool:
+        """Whether an input's or an output's type variable may stand for a tensor of this type."""
         return f"tensor({dtype.name.lower()})" in self.constraints.get(formal, (formal,))
 
     def input_type(self, index: int) -> str:
         """The last formal input stands for all that follow it."""
         return self.input_types[min(index, len(self.input_types) - 1)]
+
+    def output_type(self, index: int) -> str:
+        return self.output_types[min(index, len(self.output_types) - 1)]
 
     def attribute_name(self, operand: str) -> str | None:
         return next((n for n in (operand, _OLD_NAMES.get(operand)) if n in self.attribute_types), None)
@@ -62,6 +65,7 @@ def signature(domain: str, op_type: str, version: int | None) -> Signature | Non
         schema,
         tuple(formal.name for formal in schema.inputs),
         tuple(formal.type_str for formal in schema.inputs),
+        tuple(formal.type_str for formal in schema.outputs),
         {
             name: ir.serde.deserialize_attribute(attribute.default_value).value
             for name, attribute in attributes.items()
@@ -142,6 +146,11 @@ def symbolic_operand(node: Node, name: str) -> Any:
     value = node.inputs[known.inputs.index(name)]
     count = None if value is None else size(value)
     return DYNAMIC if count is None else elements(value) or [None] * count
+
+
+def perm_of(transpose: Node) -> tuple[int, ...]:
+    """It is empty if the node leaves it to a rank that is not known."""
+    return tuple(operand(transpose, "perm") or reversed(range(rank(transpose.inputs[0]) or 0)))
 
 
 def held_constant(attributes: Iterable[ir.Attr]) -> Value | None:

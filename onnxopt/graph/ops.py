@@ -27,6 +27,8 @@ ELEMENTWISE = UNARY | BROADCASTING
 COMMUTATIVE = _ops("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Max Min Mul Or Xor")
 # The same elements in the same order, under other dims.
 RESHAPES = _ops("Flatten Identity Reshape Squeeze Unsqueeze")
+# Each element of a result is an element of the first input.
+PICKING = RESHAPES | _ops("Expand Gather Slice Split Tile Transpose")
 # They read only the dims of their input.
 MEASURES = _ops("Shape Size")
 REDUCTIONS = _ops(

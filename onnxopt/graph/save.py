@@ -16,13 +16,11 @@ from onnxopt.graph.formats import file_format, printed
 from onnxopt.graph.mapped import MappedTensor
 from onnxopt.graph.model import Model
 from onnxopt.graph.protos import graphs
-from onnxopt.graph.publish import Destination, check_writable
+from onnxopt.graph.publish import Destination
 from onnxopt.graph.serialize import serialize
 from onnxopt.graph.source import Source
 from onnxopt.graph.values import SMALL, name_of, stored_bytes
 from onnxopt.graph.wire import GRAPH, INITIALIZER, LARGE, RAW_DATA, Piece, length_of, refer, spliced
-
-__all__ = ["check_writable", "save", "to_proto", "total_bytes", "write"]
 
 # Protobuf stops at 2 GiB, and the graph itself needs some room.
 INLINE_LIMIT = 2**31 - 2**27
@@ -30,18 +28,13 @@ INLINE_LIMIT = 2**31 - 2**27
 _PAGE, _CACHE_LINE = 4096, 64
 
 
-def to_proto(model: Model) -> onnx.ModelProto:
-    """The model with all its weights in memory."""
-    return serialize(model)
-
-
-def write(model: Model, path: Path) -> list[Path]:
-    """Write the model into a folder that holds nothing of value. The model's own file is returned last."""
+def write(model: Model, path: Path) -> Path:
+    """Write the model into a folder that holds nothing of value."""
     data = path.with_name(f"{path.name}.data")
     try:
         if not (apart := _kept_apart(model)):
-            return [_write(path, _whole(model, path))]
-        return [data, _write(path, _Split(model, apart, data).pieces(path, data.name))]
+            return _write(path, _whole(model, path))
+        return _write(path, _Split(model, apart, data).pieces(path, data.name))
     except OSError as error:
         raise BadInput(f"Cannot write {path}: {error.strerror}. Set TMPDIR to a folder with room.") from None
 

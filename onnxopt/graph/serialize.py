@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection
 
 import onnx
@@ -13,7 +12,7 @@ from onnxopt.graph.collector import rarely_collecting
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import nested
 from onnxopt.graph.protos import graphs
-from onnxopt.graph.values import Dim, dims, is_tensor
+from onnxopt.graph.values import dims, is_tensor
 
 
 @rarely_collecting()
@@ -68,15 +67,7 @@ def _drop_uncalled_functions(model: Model, proto: onnx.ModelProto) -> None:
 
 def _declare_shapes(model: Model) -> None:
     """Turn the proven dims of inner values into value_info. The interface stays as it was declared."""
-    declared = [
-        (dim, stated.value)
-        for value in model.graph.inputs
-        for dim, stated in zip(dims(value) or (), value.shape or (), strict=False)
-        if isinstance(stated, ir.SymbolicDim) and stated.value
-    ]
-    # A runtime takes dims of one name to be equal, so a name is passed on only where that is certain.
-    uses = Counter(name for _, name in declared)
-    labels: dict[Dim, str] = {dim: name for dim, name in declared if uses[name] == 1}
+    labels = model.dim_names()
     # The other dims stay blank. Given names, ONNX Runtime shares buffers across layers, which runs colder.
     for node in model.nodes():
         for value in node.outputs:

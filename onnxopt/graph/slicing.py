@@ -11,7 +11,7 @@ from onnxopt.graph.symbols import Dim, at_most, function_of, minimum
 from onnxopt.graph.values import dims, rank
 
 # Exporters write "to the end" as the largest int32 or int64.
-TO_THE_END = 2**31 - 1
+TO_THE_END, TO_THE_VERY_END = 2**31 - 1, 2**63 - 1
 # JAX writes it as this. No dynamic dim is taken to be as large.
 _ENDLESS = 10**9
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from onnx_ir import Node
+from onnx_ir import DataType, Node
 
-from onnxopt.graph.nodes import Signature, signature_of
+from onnxopt.graph.nodes import signature_of
 
 
 def takes_half(node: Node, index: int) -> bool:
     known = signature_of(node)
-    return known is not None and _allows_half(known, _at(known.input_types, index))
+    return known is not None and known.admits(known.input_type(index), DataType.FLOAT16)
 
 
 def passes_half(node: Node, index: int) -> bool:
@@ -17,15 +17,5 @@ def passes_half(node: Node, index: int) -> bool:
     known = signature_of(node)
     if known is None:
         return False
-    variable = _at(tuple(formal.type_str for formal in known.schema.outputs), index)
-    return variable in known.input_types and _allows_half(known, variable)
-
-
-def _at(variables: tuple[str, ...], index: int) -> str:
-    """The last one stands for any number more."""
-    return variables[min(index, len(variables) - 1)] if variables else ""
-
-
-def _allows_half(known: Signature, variable: str) -> bool:
-    constraints = known.schema.type_constraints
-    return any(c.type_param_str == variable and "tensor(float16)" in c.allowed_type_strs for c in constraints)
+    variable = known.output_type(index)
+    return variable in known.input_types and known.admits(variable, DataType.FLOAT16)

@@ -11,13 +11,11 @@ from pathlib import Path, PureWindowsPath
 import onnx
 
 from onnxopt.errors import BadInput
-from onnxopt.graph.formats import as_text, file_format, parse
+from onnxopt.graph.formats import as_text, parse
 from onnxopt.graph.mapped import map_file
 from onnxopt.graph.protos import tensors
 from onnxopt.graph.validity import bytes_needed, require_sound, require_whole
 from onnxopt.graph.wire import LARGE, refer
-
-__all__ = ["Source", "file_format"]
 
 # The location of the weights in the model's own file. No file has this name.
 _ITSELF = "\0"

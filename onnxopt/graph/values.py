@@ -151,6 +151,10 @@ def is_pinned(value: Value) -> bool:
     return value.is_graph_output() or "kept" in value.meta.data
 
 
+def why_pinned(value: Value) -> str:
+    return f"{value.name} is {'an output' if value.is_graph_output() else 'kept'}"
+
+
 def all_readers(value: Value) -> Iterator[Node]:
     """Every node that reads the value, once for each use, even if a rule has only proposed it."""
     # `Value.uses()` copies the list, which is quadratic over a constant that a whole graph shares.

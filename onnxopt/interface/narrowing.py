@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -90,13 +89,6 @@ def _expose(model: Model, value: Value) -> None:
             "output must have one. Give --outputs another value."
         )
     value.meta["exposed"] = True
-    stated = [
-        (dim, name)
-        for source in model.graph.inputs
-        for dim, name in zip(dims(source) or (), source.shape or (), strict=False)
-    ]
-    # A runtime takes dims of one name to be equal.
-    uses = Counter(name for _, name in stated)
-    names = {dim: name for dim, name in stated if uses[name] == 1 and not isinstance(name, int)}
+    names = model.dim_names()
     if (proven := dims(value)) is not None:
         value.shape = ir.Shape(dim if isinstance(dim, int) else names.get(dim) for dim in proven)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 from onnxopt.report import tables, words
 from onnxopt.report.data import Report
+from onnxopt.text import counted, printable, shortened
 
 # GitHub refuses a comment of more than 65,536 characters.
 MOST_BYTES = 60_000
@@ -32,16 +33,14 @@ def render(report: Report) -> str:
     for index, table in enumerate(details):
         section = _section(table)
         if (size := size + len(section.encode())) > MOST_BYTES:
-            blocks.append(
-                f"{words.counted(len(details) - index, 'more table')}: see the HTML or JSON report."
-            )
+            blocks.append(f"{counted(len(details) - index, 'more table')}: see the HTML or JSON report.")
             break
         blocks.append(section)
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def _text(text: str) -> str:
-    escaped = _ACTIVE.sub(r"\\\g<0>", words.shortened(words.printable(text), _LONGEST_TEXT))
+    escaped = _ACTIVE.sub(r"\\\g<0>", shortened(printable(text), _LONGEST_TEXT))
     return _MENTION.sub("&NoBreak;", escaped).strip()
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from onnxopt.report import words
 from onnxopt.report.data import Report
 from onnxopt.rewrite.journal import Finding
+from onnxopt.text import some
 from onnxopt.tuner.plan import ORIGINAL, Decision
 
 
@@ -102,7 +103,7 @@ def declined(report: Report) -> Table:
     return Table(
         "Declined",
         ("rule", "times", "why", "at"),
-        [(rule, f"{len(nodes):,}", reason, words.some(nodes)) for (rule, reason), nodes in ordered],
+        [(rule, f"{len(nodes):,}", reason, some(nodes)) for (rule, reason), nodes in ordered],
         right=(1,),
         caption="The rule's structure was there, but one of its guards failed.",
     )

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from onnxopt.report import tables, words
 from onnxopt.report.data import Report
+from onnxopt.text import printable, shortened
 
 STYLES = {"good": "bold green", "bad": "bold red", "neutral": "bold"}
 _MOST_RULES = 8
@@ -19,7 +20,7 @@ _LONGEST_CELL = 300
 
 def plain(text: str, style: str = "") -> Text:
     """Text that acts neither as markup nor as escape codes."""
-    return Text(words.printable(text), style)
+    return Text(printable(text), style)
 
 
 def facts(rows: Mapping[str, str | list[str]]) -> RenderableType:
@@ -36,7 +37,7 @@ def table(content: tables.Table, most: int | None = None) -> RenderableType:
     for index, column in enumerate(content.columns or [""] * len(content.rows[0])):
         grid.add_column(plain(column), justify="right" if index in content.right else "left", overflow="fold")
     for row in content.rows[:most]:
-        grid.add_row(*(plain(words.shortened(cell, _LONGEST_CELL)) for cell in row))
+        grid.add_row(*(plain(shortened(cell, _LONGEST_CELL)) for cell in row))
     rest = len(content.rows) - grid.row_count
     footer = [plain(f"and {rest:,} more; --verbose lists all", "dim")] if rest else []
     header = [plain(""), plain(content.title, "bold")] if content.title else []

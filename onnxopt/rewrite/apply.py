@@ -11,6 +11,7 @@ from onnxopt.graph.nodes import nested, subgraphs, upstream
 from onnxopt.graph.values import dims, graph_of, is_pinned, name_of, set_dims
 from onnxopt.rewrite.guards import Removal, needs_identity, new_constants
 from onnxopt.rewrite.patch import Patch
+from onnxopt.text import shortened
 
 _LONGEST_NAME = 200
 
@@ -71,9 +72,7 @@ def _pass_on_name(model: Model, old: Value, new: Value) -> None:
 
 def _name_new(model: Model, added: list[Node], parts: list[Node], dead: set[Node]) -> None:
     """A node that stands for several is named after them all, in the order in which they ran."""
-    whole = "+".join(map(name_of, parts)) or "patch"
-    if len(whole) > _LONGEST_NAME:
-        whole = f"{whole[: _LONGEST_NAME // 2]}...{whole[-_LONGEST_NAME // 2 :]}"
+    whole = shortened("+".join(map(name_of, parts)) or "patch", _LONGEST_NAME)
     heirs = {node for node in added if "like" in node.meta} or set(added[-1:])
     free = {name_of(node) for node in dead}
     for node in added:

@@ -8,7 +8,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import kind, nested, reads, subgraphs
 from onnxopt.graph.ops import is_foreign
-from onnxopt.graph.values import all_readers, is_constant, is_pinned, stored_bytes
+from onnxopt.graph.values import all_readers, is_constant, is_pinned, stored_bytes, why_pinned
 from onnxopt.rewrite.patch import Declined, Patch
 
 # Room for the bias or the per-channel vectors that a rewrite may add, but not for a copy of shared weights.
@@ -96,7 +96,7 @@ def _why_needed(survivors: list[Node], dead: set[Node], patch: Patch) -> str:
     involved = dead.union(survivors)
     for value in (v for node in survivors for v in node.outputs if v not in patch.replacements):
         if is_pinned(value):
-            return f"{value.name} is {'an output' if value.is_graph_output() else 'kept'}"
+            return why_pinned(value)
         for reader in all_readers(value):
             if reader.graph is not None and reader not in involved:
                 return f"{value.name} is also read by {reader.name}"

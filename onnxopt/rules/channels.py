@@ -16,7 +16,18 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.lanes import Lanes, dims_operand, lanes
 from onnxopt.graph.nodes import first_input, kind, operand, upstream
-from onnxopt.graph.values import Array, constant, dims, is_constant, is_pinned, rank, readers, static_dim
+from onnxopt.graph.partition import Partition
+from onnxopt.graph.values import (
+    Array,
+    constant,
+    dims,
+    is_constant,
+    is_pinned,
+    rank,
+    readers,
+    static_dim,
+    why_pinned,
+)
 from onnxopt.rewrite import Builder, Declined, Patch
 from onnxopt.rewrite.builder import Input
 from onnxopt.rules.layer import Layer, as_layer
@@ -78,7 +89,7 @@ def channel_cluster(seed: Value, axis: int) -> ChannelCluster | None:
             return None
         cluster.axes[value] = axis
         if is_pinned(value):
-            cluster.obstacles[value] = f"{value.name} is {'an output' if value.is_graph_output() else 'kept'}"
+            cluster.obstacles[value] = why_pinned(value)
         if value.producer() is None or value.graph is not seed.graph:
             cluster.obstacles[value] = f"{value.name} is an input"
         for node in (value.producer(), *readers(value)):
@@ -164,21 +175,14 @@ def _number(cluster: ChannelCluster) -> None:
     for value in (value for value in cluster.axes if value.producer() not in cluster.passing):
         found[value] = total + np.arange(static_dim(value, cluster.axes[value]) or 0)
         total += len(found[value])
-    parent = list(range(total))
-
-    def root(channel: int) -> int:
-        while parent[channel] != channel:
-            parent[channel] = parent[parent[channel]]
-            channel = parent[channel]
-        return channel
+    sets = Partition[int]()
 
     for node in (node for node in cluster.nodes if node in cluster.passing):
         found[node.outputs[0]] = mine = cluster.carry(node, found)
         for other in [] if cluster.joins(node) else cluster.sources(node)[1:]:
             for a, b in zip(mine.tolist(), found[other].tolist(), strict=True):
-                low, high = sorted((root(a), root(b)))
-                parent[high] = low
-    roots, numbers = np.unique([root(channel) for channel in range(total)], return_inverse=True)
+                sets.join(*sorted((sets.leader(a), sets.leader(b))))
+    roots, numbers = np.unique([sets.leader(channel) for channel in range(total)], return_inverse=True)
     cluster.channels, cluster.count = {value: numbers[each] for value, each in found.items()}, len(roots)
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import DYNAMIC, first_input, given_inputs, kind, operand
-from onnxopt.graph.ops import RESHAPES
+from onnxopt.graph.ops import PICKING
 from onnxopt.graph.values import FLOAT, broadcasts_into, dims, is_constant, scalar
 from onnxopt.rewrite import Builder
 
@@ -21,18 +21,7 @@ _RANGES = {
     **dict.fromkeys(("Exp", "Softplus", "Sqrt"), (0.0, math.inf)),
     **dict.fromkeys(("Tanh", "Softsign", "Sin", "Cos", "Erf"), (-1.0, 1.0)),
 }
-# Every element of their result is an element of their first input.
-_PICKING = RESHAPES | {
-    "DepthToSpace",
-    "Expand",
-    "Gather",
-    "GlobalMaxPool",
-    "MaxPool",
-    "Slice",
-    "Split",
-    "Tile",
-}
-_PICKING |= {"SpaceToDepth", "Transpose"}
+_PICKING = PICKING | {"DepthToSpace", "GlobalMaxPool", "MaxPool", "SpaceToDepth"}
 # What ONNX Runtime's Clip takes from opset 12, besides float.
 _CLIP_TYPES = {"DOUBLE", "FLOAT16", "INT8", "UINT8", "INT32", "UINT32", "INT64", "UINT64"}
 

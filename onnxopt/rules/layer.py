@@ -70,6 +70,12 @@ class Layer:
             grouped *= alpha
         return grouped if self._outputs_first else grouped.swapaxes(1, 2)
 
+    def matrix(self) -> Array:
+        """The weights of a Gemm or a MatMul in their own type, as [input, output]."""
+        stored, alpha = np.asarray(constant(self.weight)), operand(self.node, "alpha", 1)
+        oriented = stored.T if self._outputs_first else stored
+        return oriented if alpha == 1 else oriented * alpha
+
     def bias(self) -> Array:
         """In float64. A Gemm's may be any shape that broadcasts."""
         stored = constant(input_at(self.node, 2))

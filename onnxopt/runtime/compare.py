@@ -14,7 +14,7 @@ from onnxopt.graph.values import Array
 _ALLOWED = {2: 1e-2, 4: 1e-4, 8: 1e-9}
 # From here up, and at the end of their type's range, numbers are masks or markers.
 # They must not set the scale for the rest.
-_SENTINEL = 1e9
+SENTINEL = 1e9
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,7 @@ class Tolerance:
             change = f"was {want.dtype}{list(want.shape)} and is {got.dtype}{list(got.shape)}"
             return Difference(math.inf, change, (want.dtype, want.ndim) != (got.dtype, got.ndim))
         if want.dtype.kind != "f":
-            wrong = np.count_nonzero(want != got)
-            return (
-                Difference(math.inf, f"differs in {wrong} of {want.size} values") if wrong else Difference()
-            )
+            return self.compare_labels(want, got)
         finite = np.isfinite(want)
         if not (
             np.array_equal(finite, np.isfinite(got)) and np.array_equal(want[~finite], got[~finite], True)
@@ -76,11 +73,15 @@ class Tolerance:
             return Difference(math.inf, "has NaN or infinity in other places")
         return self.compare_finite(want[finite], got[finite], least_scale)
 
+    def compare_labels(self, want: Array, got: Array) -> Difference:
+        wrong = np.count_nonzero(want != got)
+        return Difference(math.inf, f"differs in {wrong} of {want.size} values") if wrong else Difference()
+
     def compare_finite(self, want: Array, got: Array, least_scale: float) -> Difference:
         wide = np.promote_types(want.dtype, np.float32)
         size = np.abs(want, dtype=wide)
         limits = np.finfo(want.dtype)
-        is_ordinary = size < min(_SENTINEL, float(limits.max))
+        is_ordinary = size < min(SENTINEL, float(limits.max))
         scale = max(size.max(initial=0, where=is_ordinary), least_scale, limits.tiny)
         with np.errstate(over="ignore"):
             error = float(

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx_ir import Node
 
+from onnxopt.graph.calls import draws_noise
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind, upstream
-from onnxopt.graph.ops import is_random
 from onnxopt.graph.source import Source
 from onnxopt.graph.values import name_of
 from onnxopt.runtime.compare import Tolerance
@@ -38,7 +38,7 @@ def first_divergence(
     in_b = set(_inner_names(b[1]))
     shared = tuple(name for name in _inner_names(a[1]) if name in in_b)
     one, other = (
-        runnable(source, Probes(outputs=shared, is_random=any(map(is_random, model.nodes()))))
+        runnable(source, Probes(outputs=shared, is_random=draws_noise(model, model.graph)))
         for source, model in (a, b)
     )
     try:

@@ -10,17 +10,18 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from onnxopt.graph.calls import draws_noise
+from onnxopt.graph.formats import file_format
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import first_input, given_inputs, kind, nested, operand, reads, subgraphs
-from onnxopt.graph.ops import DISCONTINUOUS, RANDOM, RESHAPES
+from onnxopt.graph.ops import DISCONTINUOUS, PICKING, RANDOM
 from onnxopt.graph.protos import all_nodes
-from onnxopt.graph.source import Source, file_format
+from onnxopt.graph.source import Source
 from onnxopt.graph.values import is_constant, is_float, name_of
 from onnxopt.runtime.process import Runnable
 
 _MOST_DECIDING = 16
 _SATURATING = ("Sigmoid", "HardSigmoid", "Tanh")
-_MOVING = RESHAPES | {"Cast", "Gather", "Slice", "Transpose"}
+_MOVING = PICKING | {"Cast"}
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,10 @@ def runnable(source: Source, probes: Probes | None = None) -> Runnable:
     if is_plain_file and not (probes.outputs or probes.is_random):
         assert not isinstance(source.given, onnx.ModelProto)
         return Runnable(source.given)
+    return Runnable(probed(source, probes).SerializeToString(), source.folder)
+
+
+def probed(source: Source, probes: Probes) -> onnx.ModelProto:
     proto = source.read()
     proto.graph.node.extend(probes.nodes)
     present = {info.name for info in proto.graph.output}
@@ -145,7 +150,7 @@ def runnable(source: Source, probes: Probes | None = None) -> Runnable:
     )
     if probes.is_random:
         _seed(proto)
-    return Runnable(proto.SerializeToString(), source.folder)
+    return proto
 
 
 def _seed(proto: onnx.ModelProto) -> None:

@@ -68,7 +68,7 @@ class Reference:
         *,
         needs_batch: bool = False,
     ) -> None:
-        self._runtime, self._source, self.adapter = runtime, source, adapter
+        self._runtime, self._source, self._adapter = runtime, source, adapter
         self.output_names = [name_of(value) for value in model.graph.outputs]
         self._fragility = fragility(model)
         self._probes = find_probes(model, self._fragility.deciding)
@@ -91,6 +91,14 @@ class Reference:
                 self.trials = [replace(t, outputs=r) for t, r in zip(self.trials, results, strict=True)]
         except RunFailed as failure:
             self.failure, self.trials = str(failure), []
+
+    def feed_of(self, trial: Trial) -> Feed:
+        """As a result takes it."""
+        return self._adapter.feed(trial.feed)
+
+    def outputs_of(self, trial: Trial) -> Feed:
+        """As a result should give them."""
+        return self._adapter.outputs(trial.outputs)
 
     def check(
         self, source: Source, model: Model, tolerance: Tolerance, levels: Sequence[bool] = (False, True)
@@ -138,17 +146,13 @@ class Reference:
     def _check_level(self, candidate: Runnable, tolerance: Tolerance, *, optimized: bool) -> Verdict:
         level = f"with the runtime's optimizations {'on' if optimized else 'off'}"
         try:
-            results = self._run(
-                candidate, [self.adapter.feed(t.feed) for t in self.trials], optimized=optimized
-            )
+            results = self._run(candidate, [self.feed_of(t) for t in self.trials], optimized=optimized)
         except RunFailed as failure:
             if not optimized or not isinstance(self._optimized_original, RunFailed):
                 return Verdict(np.inf, f"the model does not run {level}: {failure}")
             note = f"The runtime's optimizations break the original itself: {self._optimized_original}"
             return Verdict(notes=(note,))
-        by_trial = self._differences(
-            [self.adapter.outputs(t.outputs) for t in self.trials], results, tolerance
-        )
+        by_trial = self._differences([self.outputs_of(t) for t in self.trials], results, tolerance)
         error, notes, problems = 0.0, [], []
         for name, difference in _worst_by_name(by_trial).items():
             if difference.problem is None:

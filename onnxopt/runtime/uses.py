@@ -9,11 +9,11 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import kind, operand
-from onnxopt.graph.ops import ELEMENTWISE, RESHAPES
+from onnxopt.graph.ops import ELEMENTWISE, PICKING, RESHAPES
 from onnxopt.graph.values import SMALL, constant, name_of, readers, scalar, size, static_dim
 
 # They move the elements of their first input about, or of any.
-_MOVING = RESHAPES | {"Cast", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose"}
+_MOVING = PICKING | {"Cast"}
 _JOINING = frozenset({"Concat", "Where"})
 _MOST_STEPS_TO_A_BRANCH = 16
 

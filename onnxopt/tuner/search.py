@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Sequence
 
 from onnxopt.job import Job
 from onnxopt.rewrite.driver import Driver
-from onnxopt.runtime.feeds import Trial
 from onnxopt.runtime.process import Feed, RunFailed
 from onnxopt.runtime.timing import NOISE
 from onnxopt.runtime.trace import Trace
@@ -32,7 +31,7 @@ class Search:
     def __init__(self, job: Job, driver: Driver) -> None:
         self._job, self._started = job, time.monotonic()
         self._bench = Workbench(job, driver)
-        self._feed = self._feed_of(job.reference.trials[0])
+        self._feed = job.reference.feed_of(job.reference.trials[0])
         self._candidates: list[Candidate] = []
         self._kept: list[Candidate] = []
         self._reasons: dict[str, str] = {}
@@ -63,9 +62,6 @@ class Search:
             for each in self._candidates
         ]
 
-    def _feed_of(self, trial: Trial) -> Feed:
-        return self._job.reference.adapter.feed(trial.feed)
-
     def _time_at(self, share: float) -> float:
         return self._started + share * self._job.options.tune_seconds
 
@@ -74,7 +70,7 @@ class Search:
         self._kept = [each for each in self._kept if each.id not in self._reasons]
 
     def _survey(self) -> None:
-        driver = self._bench.copy()
+        driver = self._bench.start.copy()
         survey = Survey(driver, Trace(self._job.runtime, driver.model, self._feed), self._job.options.threads)
         all_rules = list(passes(driver))
         for number, (rules, end) in enumerate(all_rules, start=1):
@@ -145,7 +141,7 @@ class Search:
                 continue
 
             self._shed(
-                functools.partial(self._loses_on, self._feed_of(trial)),
+                functools.partial(self._loses_on, self._job.reference.feed_of(trial)),
                 lambda each: each.measurement.speedup,
                 "it loses at another size",
             )

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
-from onnxopt.graph.load import load
-from onnxopt.graph.ops import is_random
-from onnxopt.graph.save import write
+from onnxopt.graph.calls import draws_noise
 from onnxopt.graph.source import Source
 from onnxopt.job import Job
-from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.memory import peak_megabytes
 from onnxopt.runtime.probes import Probes, runnable
 from onnxopt.runtime.process import Feed, Runnable
 from onnxopt.runtime.timing import Race, race
+from onnxopt.snapshot import Snapshot
 from onnxopt.tuner.passes import apply_all
 
 
@@ -24,29 +20,18 @@ class Workbench:
     """Works on copies, so that the real run sees nothing but the decisions."""
 
     def __init__(self, job: Job, driver: Driver) -> None:
-        self._job, self._rules, self._denied = job, driver.rules, driver.denied
-        self._folder = Path(tempfile.mkdtemp(dir=job.scratch))
-        self._start = Source(write(driver.model, self._folder / "start.onnx")[-1])
-        self._probes = Probes(is_random=any(map(is_random, driver.model.nodes())))
-        self._built: dict[frozenset[tuple[str, str]], Runnable] = {
-            frozenset(): runnable(self._start, self._probes)
-        }
-
-    def copy(self) -> Driver:
-        model = load(self._start, keep=self._job.options.keep)
-        return Driver(
-            Context(model, self._job.options, self._job.runtime.evaluate), self._rules, self._denied
-        )
+        self._job, self.start = job, Snapshot(job, driver)
+        self._probes = Probes(is_random=draws_noise(driver.model, driver.model.graph))
+        self._files: dict[frozenset[tuple[str, str]], Source] = {frozenset(): self.start.file}
 
     def build(self, chosen: Mapping[str, str], done: Driver | None = None) -> Runnable:
         """The model with these choices. `done` is a copy that already has them."""
         key = frozenset(chosen.items())
-        if key not in self._built:
+        if key not in self._files:
             if done is None:
-                apply_all(done := self.copy(), chosen)
-            path = write(done.model, self._folder / f"{len(self._built)}.onnx")[-1]
-            self._built[key] = runnable(Source(path), self._probes)
-        return self._built[key]
+                apply_all(done := self.start.copy(), chosen)
+            self._files[key] = self._job.on_disk(done.model)
+        return runnable(self._files[key], self._probes)
 
     def race(self, plans: Sequence[Mapping[str, str]], feed: Feed, seconds: float) -> Race:
         entrants = [(self.build(chosen), feed) for chosen in plans]

@@ -1,16 +1,13 @@
 """python -m scripts.bench [MODEL ...] [OPTIONS]"""
 
 import dataclasses
-import os
-import platform
-import re
 import shlex
 from pathlib import Path
 
 import click
-import onnxruntime
 from rich.console import Console
 
+from onnxopt.report.data import Environment
 from scripts.bench.contest import contest
 from scripts.bench.isolation import Failure
 from scripts.bench.suites import SUITES, Settings, Suite
@@ -81,12 +78,11 @@ def _with_only(tools: tuple[str, ...], suite: Suite) -> Suite:
 
 def _heading(suite_name: str, settings: Settings) -> str:
     """What the figures hold for."""
-    cpuinfo = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    here = Environment.here(settings.threads)
     facts = [
         f"Suite {suite_name}",
-        f"ONNX Runtime {onnxruntime.__version__}",
-        f"{named[1] if named else platform.machine()}, {settings.threads} of {os.cpu_count()} threads",
+        f"ONNX Runtime {here.onnxruntime}",
+        f"{here.cpu}, {settings.threads} of {here.cores} threads",
         "timed at the second size" if settings.time_other_size else "",
         f"onnxopt with {shlex.join(settings.flags)}" if settings.flags else "",
     ]

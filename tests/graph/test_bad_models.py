@@ -10,7 +10,7 @@ from onnx import helper
 
 from onnxopt import BadInput
 from onnxopt.graph.load import load
-from onnxopt.graph.save import to_proto
+from onnxopt.graph.serialize import serialize
 from onnxopt.graph.source import Source
 from onnxopt.graph.validity import DEEPEST_CALL, DEEPEST_SUBGRAPH
 from tests.graph.files import heavy, store
@@ -72,7 +72,7 @@ def test_a_damaged_file_loads_or_is_refused(tmp_path):
         data[rng.randrange(len(data))] = rng.choice([0, 1, 2, 7, 8, 127, rng.randrange(256)])
         (tmp_path / "m.onnx").write_bytes(data)
         try:
-            to_proto(load(Source(tmp_path / "m.onnx")))
+            serialize(load(Source(tmp_path / "m.onnx")))
         except BadInput:
             refused += 1
     assert 100 < refused < 600

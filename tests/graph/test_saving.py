@@ -13,7 +13,8 @@ import pytest
 
 from onnxopt import BadInput, optimize
 from onnxopt.graph.load import load
-from onnxopt.graph.save import check_writable, to_proto
+from onnxopt.graph.publish import check_writable
+from onnxopt.graph.serialize import serialize
 from onnxopt.graph.source import Source
 from tests.graph.files import copy_model, heavy, into_cache, is_like, listing, store
 
@@ -169,7 +170,7 @@ def test_a_read_only_out(tmp_path, monkeypatch):
 def test_formats_and_names(tmp_path, name, external_data):
     copy_model(heavy(), tmp_path / name, external_data)
     assert (tmp_path / name).read_bytes().isascii() == name.startswith("m.")
-    assert is_like(to_proto(load(Source(tmp_path / name))), heavy())
+    assert is_like(serialize(load(Source(tmp_path / name))), heavy())
 
 
 def test_a_text_file_with_a_byte_order_mark(tmp_path):

@@ -14,7 +14,8 @@ from onnxopt import BadInput, optimize
 from onnxopt.graph import save as saving
 from onnxopt.graph.load import load
 from onnxopt.graph.mapped import MappedTensor
-from onnxopt.graph.save import save, to_proto, total_bytes
+from onnxopt.graph.save import save, total_bytes
+from onnxopt.graph.serialize import serialize
 from onnxopt.graph.source import Source
 from onnxopt.graph.values import constant
 from onnxopt.runtime.probes import Probes, runnable
@@ -50,7 +51,7 @@ def test_streaming_gives_the_bytes_that_protobuf_would_at_any_alignment(tmp_path
     proto.producer_name, proto.graph.initializer[0].doc_string = "p" * (padding + 1), "the first layer"
     loaded = load(source := Source(store(proto, tmp_path / "in.onnx")))
     size = save(loaded, tmp_path / "out.onnx", source)
-    assert (tmp_path / "out.onnx").read_bytes() == to_proto(load(Source(proto))).SerializeToString()
+    assert (tmp_path / "out.onnx").read_bytes() == serialize(load(Source(proto))).SerializeToString()
     assert size == total_bytes(loaded) == (tmp_path / "out.onnx").stat().st_size
     np.testing.assert_allclose(X @ constant(loaded.value("w")), X @ weights(160, 200), atol=1e-5)
 
@@ -72,7 +73,7 @@ def test_a_list_of_floats_is_mapped_too(tmp_path):
     proto.graph.initializer[0].CopyFrom(helper.make_tensor("w", 1, [160, 200], weights(160, 200).ravel()))
     loaded = load(Source(store(proto, tmp_path / "in.onnx")))
     assert isinstance(loaded.value("w").const_value, MappedTensor)
-    assert is_like(to_proto(loaded), proto)
+    assert is_like(serialize(loaded), proto)
 
 
 def test_a_list_of_small_integers_does_not_grow(tmp_path):

@@ -16,6 +16,7 @@ from onnxopt.report.document import json_schema
 from onnxopt.report.hints import hints
 from onnxopt.rewrite.journal import Finding
 from onnxopt.runtime.profile import NodeTime
+from onnxopt.text import printable
 from tests.commands import network, strict_json
 from tests.kit import model
 from tests.report.reports import AWKWARD, full_report, timing
@@ -87,7 +88,7 @@ def test_names_stay_text_in_markdown():
 
     blocks, inline, texts = structure(AWKWARD)
     assert blocks == structure("plain")[0] == structure("1. listed")[0] and inline == {"text"}
-    assert words.printable(AWKWARD).replace("@f", "@\u2060f").replace("#1", "#\u20601") in texts
+    assert printable(AWKWARD).replace("@f", "@\u2060f").replace("#1", "#\u20601") in texts
 
 
 def test_markdown_fits_a_comment_however_large_the_model():

@@ -3,7 +3,7 @@
 import onnx
 
 from onnxopt.graph.load import load
-from onnxopt.graph.save import to_proto
+from onnxopt.graph.serialize import serialize
 from onnxopt.graph.source import Source
 from onnxopt.options import Options
 from onnxopt.rewrite import op, rule
@@ -29,7 +29,7 @@ def driver_for(text, rules, *, keep=(), parts=None, **settings):
 
 
 def finish(driver):
-    proto = to_proto(driver.model)
+    proto = serialize(driver.model)
     onnx.checker.check_model(proto, full_check=True)
     return Rewritten(proto, driver.journal)
 

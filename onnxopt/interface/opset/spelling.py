@@ -94,18 +94,12 @@ def _count_axes_from_front(node: Node, operands: dict[str, Any]) -> bool:
 
 
 def type_objection(node: Node, known: Signature) -> Declined | None:
-    allowed = {rule.type_param_str: rule.allowed_type_strs for rule in known.schema.type_constraints}
-    for values, formals in ((node.inputs, known.schema.inputs), (node.outputs, known.schema.outputs)):
+    for values, formal in ((node.inputs, known.input_type), (node.outputs, known.output_type)):
         for index, value in enumerate(values):
             if value is None or value.dtype is None:
                 continue
-            variable = formals[min(index, len(formals) - 1)].type_str
-            wanted = f"tensor({value.dtype.name.lower()})"
-            choices = [
-                text
-                for text in allowed.get(variable, [variable])
-                if text.startswith("tensor") == is_tensor(value)
-            ]
-            if not any(wanted in text for text in choices):
+            choices = known.constraints.get(formal(index), [formal(index)])
+            alike = (text for text in choices if text.startswith("tensor") == is_tensor(value))
+            if not any(f"tensor({value.dtype.name.lower()})" in text for text in alike):
                 return Declined(f"it does not take {value.type} there")
     return None

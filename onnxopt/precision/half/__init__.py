@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import onnx
 
@@ -27,6 +25,8 @@ from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.compare import Budget
 from onnxopt.runtime.process import RunFailed
 from onnxopt.runtime.reference import Verdict
+from onnxopt.snapshot import Snapshot
+from onnxopt.text import some
 
 _MOST_LISTED = 5
 
@@ -45,14 +45,11 @@ class Half(Precision):
             return
         flow, history = Flow(driver.model), tuple(rewrite.id for rewrite in journal.rewrites)
         if history not in self._plans:
-            self._plans[history] = self._plan(
-                flow, requested(self.job.options.keep_fp32, flow.model, journal)
-            )
+            self._plans[history] = self._plan(flow, driver)
         plan, outcome = self._plans[history]
         kept, rule = regions(flow, plan), conversion(plan)
         if kept and self.job.options.require_fp16:
-            more = f"; and {len(kept) - _MOST_LISTED:,} more" * (len(kept) > _MOST_LISTED)
-            listed = "; ".join(map(str, kept[:_MOST_LISTED])) + more
+            listed = some([str(region) for region in kept], _MOST_LISTED, "; ")
             raise CheckFailed(f"--require-fp16 is given, but these have to stay in fp32: {listed}.")
         # An fp32 model is not what was asked for, so the conversion is not rolled back.
         if any(denied.partition("@")[0] == rule.name for denied in driver.denied):
@@ -66,9 +63,10 @@ class Half(Precision):
         for finding in findings(kept, plan, outcome):
             journal.tell(finding)
 
-    def _plan(self, flow: Flow, kept: set[str]) -> tuple[Plan, str]:
+    def _plan(self, flow: Flow, driver: Driver) -> tuple[Plan, str]:
         """The plan, and a sentence on what it rests on."""
         job = self.job
+        kept = requested(job.options.keep_fp32, flow.model, driver.journal)
 
         def planner(peaks: dict[str, float]) -> Planner:
             return Planner(flow, find_guards(flow, peaks, kept), weights_only=job.options.precision != "fp16")
@@ -78,15 +76,14 @@ class Half(Precision):
             failure = "this ONNX Runtime cannot be made to round to half"
         if failure is None:
             job.progress("Measuring the ranges and the error in half")
-            with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
-                try:
-                    lab = Lab(job, flow, Path(folder))
-                    # A wider margin is worth a few nodes in fp32, but not a failed run.
-                    is_wary = not (_has_samples(job) or job.options.require_fp16)
-                    plan, error = fit(planner(lab.peaks), lab, job.options.error_budget, is_wary=is_wary)
-                    return plan, _measured(job, error)
-                except RunFailed as reason:
-                    failure = str(reason)
+            try:
+                lab = Lab(job, flow, Snapshot(job, driver))
+                # A wider margin is worth a few nodes in fp32, but not a failed run.
+                is_wary = not (_has_samples(job) or job.options.require_fp16)
+                plan, error = fit(planner(lab.peaks), lab, job.options.error_budget, is_wary=is_wary)
+                return plan, _measured(job, error)
+            except RunFailed as reason:
+                failure = str(reason)
         return planner({}).plan(), (
             "The model could not be run, so its ranges and its error were not measured, and only its "
             f"structure decided what stays in fp32: {failure.rstrip('.')}."

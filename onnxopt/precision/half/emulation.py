@@ -5,7 +5,7 @@ On x86 it computes fp16 nodes in fp32, and drops the Casts between them, so noth
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 import onnx
@@ -25,11 +25,7 @@ def fence(proto: onnx.ModelProto, values: Collection[str]) -> None:
     for graph in reversed(list(graphs(proto.graph))):
         nodes = []
         for node in graph.node:
-            nodes.append(node)
-            for index, name in enumerate(node.output):
-                if name in values:
-                    node.output[index] = f"{name} (unfenced)"
-                    nodes += _fence(node.output[index], name)
+            nodes += [node, *_behind(node, values, _fence)]
         _set_nodes(graph, nodes)
 
 
@@ -56,12 +52,20 @@ def round_to_half(
                     nodes += _round(name, copies[name])
                 if is_due:
                     node.input[index] = copies[name]
-            nodes.append(node)
-            for index, name in enumerate(node.output):
-                if name in values:
-                    node.output[index] = f"{name} (unrounded)"
-                    nodes += _round(node.output[index], name)
+            nodes += [node, *_behind(node, values, _round)]
         _set_nodes(graph, nodes)
+
+
+def _behind(
+    node: onnx.NodeProto, values: Collection[str], steps: Callable[[str, str], list[onnx.NodeProto]]
+) -> list[onnx.NodeProto]:
+    """The steps that each of these results of the node is to go through, before it gets its name."""
+    added = []
+    for index, name in enumerate(node.output):
+        if name in values:
+            node.output[index] = f"{name} (as computed)"
+            added += steps(node.output[index], name)
+    return added
 
 
 def _fence(source: str, result: str) -> list[onnx.NodeProto]:

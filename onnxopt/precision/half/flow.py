@@ -11,24 +11,13 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind, operand, opset_of, subgraphs
-from onnxopt.graph.ops import MEASURES, RESHAPES
+from onnxopt.graph.ops import MEASURES, PICKING
 from onnxopt.graph.values import FLOAT, is_tensor
 
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 # Their results hold only numbers that they were given.
-MOVES = RESHAPES | frozenset(
-    {
-        "Compress",
-        "Concat",
-        "ConstantOfShape",
-        "DepthToSpace",
-        "Expand",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-    }
-    | {"Pad", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose", "Trilu", "Where"}
-)
+MOVES = PICKING | {"Compress", "Concat", "ConstantOfShape", "DepthToSpace", "GatherElements", "GatherND"}
+MOVES |= {"Pad", "SpaceToDepth", "Trilu", "Where"}
 # The inputs that set the size of a result, or the number of trips.
 SIZE_INPUTS: dict[str, tuple[int, ...]] = {
     "ConstantOfShape": (0,),

@@ -5,18 +5,13 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx_ir import Value
 
-from onnxopt.graph.load import load
 from onnxopt.graph.nodes import kind
-from onnxopt.graph.save import write
 from onnxopt.graph.slots import takes_half
-from onnxopt.graph.source import Source
 from onnxopt.graph.values import is_constant, is_float, name_of, size
 from onnxopt.job import Job
 from onnxopt.precision.half.convert import conversion
@@ -24,11 +19,10 @@ from onnxopt.precision.half.emulation import round_to_half
 from onnxopt.precision.half.flow import Flow, is_single
 from onnxopt.precision.half.plan import Plan
 from onnxopt.precision.half.ranges import RANGES, report_peaks
-from onnxopt.rewrite.builder import Context
-from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.compare import Budget
-from onnxopt.runtime.probes import Probes, before_saturation, find_probes, fragility, runnable
+from onnxopt.runtime.probes import before_saturation, find_probes, fragility, probed, runnable
 from onnxopt.runtime.process import Feed, RunFailed, Runnable
+from onnxopt.snapshot import Snapshot
 
 # Probabilities that are all smaller than this are judged against this, and not against themselves.
 _LEAST_PROBABILITY = 0.01
@@ -42,12 +36,10 @@ class Lab:
     Errors are taken against this very model in fp32, so a fault of another rule is not blamed on half.
     """
 
-    def __init__(self, job: Job, flow: Flow, folder: Path) -> None:
-        self._job, self._flow, self._folder = job, flow, folder
+    def __init__(self, job: Job, flow: Flow, start: Snapshot) -> None:
+        self._job, self._flow, self._start = job, flow, start
         model, reference = flow.model, job.reference
-        self._feeds = [reference.adapter.feed(trial.feed) for trial in reference.trials]
-        # With the weights in a file of their own, a variant of the graph costs little to make and to load.
-        self._source = Source(write(replace(model, external_data=True), folder / "wide.onnx")[-1])
+        self._feeds = [reference.feed_of(trial) for trial in reference.trials]
         fragile = fragility(model)
         # A rounding error may flip these, so the floats before them are judged instead.
         flipping = [
@@ -60,12 +52,12 @@ class Lab:
         self._judged = [*outputs, *self._probes.outputs]
         self.trials = range(len(self._feeds))
 
-        self._proto = _probed(self._source, self._probes)
+        self._proto = probed(start.file, self._probes)
         proto = copy.deepcopy(self._proto)
         names = report_peaks(
             proto, {name_of(v) for v in model.values() if is_single(v) and not is_constant(v)}
         )
-        results = self._run(proto, self.trials)
+        results = self._run(self._runnable(proto), self.trials)
         self._wanted = {tuple(self.trials): results}
         ranges = np.array([result.get(RANGES, ()) for result in results]).reshape(len(results), len(names), 2)
         # The largest magnitude of each float, over the inputs on which it is finite.
@@ -91,24 +83,22 @@ class Lab:
                 ]
         proto = copy.deepcopy(self._proto)
         round_to_half(proto, values, operands)
-        return self._errors(proto, trials)
+        return self._errors(self._runnable(proto), trials)
 
     def native_error(self, plan: Plan) -> float:
         """The error of the converted model as this runtime computes it, which rounds in fewer places."""
-        model, job = load(self._source), self._job
-        Driver(Context(model, job.options, job.runtime.evaluate), ()).run_rules([conversion(plan)])
-        source = Source(write(model, self._folder / "half.onnx")[-1])
-        proto = _probed(source, find_probes(model, self._deciding))
-        return max(self._errors(proto, self.trials, optimized=True))
+        driver = self._start.copy()
+        driver.run_rules([conversion(plan)])
+        file = self._job.on_disk(driver.model)
+        half = runnable(file, find_probes(driver.model, self._deciding))
+        return max(self._errors(half, self.trials, optimized=True))
 
-    def _errors(
-        self, proto: onnx.ModelProto, trials: Sequence[int], *, optimized: bool = False
-    ) -> list[float]:
+    def _errors(self, model: Runnable, trials: Sequence[int], *, optimized: bool = False) -> list[float]:
         key = tuple(trials)
         if key not in self._wanted:  # The noise of a random op depends on the runs before.
-            self._wanted[key] = self._run(self._proto, trials)
+            self._wanted[key] = self._run(self._runnable(self._proto), trials)
         try:
-            results = self._run(proto, trials, optimized=optimized)
+            results = self._run(model, trials, optimized=optimized)
         except RunFailed:
             return [math.inf] * len(trials)
         return [self._error(want, got) for want, got in zip(self._wanted[key], results, strict=True)]
@@ -121,12 +111,10 @@ class Lab:
             errors.append(Budget(math.inf).compare(want[name], got[name], least_scale=least).error)
         return max(errors)
 
-    def _run(self, proto: onnx.ModelProto, trials: Sequence[int], *, optimized: bool = False) -> list[Feed]:
-        model, job = Runnable(proto.SerializeToString(), self._folder), self._job
+    def _runnable(self, proto: onnx.ModelProto) -> Runnable:
+        return Runnable(proto.SerializeToString(), self._start.file.folder)
+
+    def _run(self, model: Runnable, trials: Sequence[int], *, optimized: bool = False) -> list[Feed]:
+        job = self._job
         with job.runtime.session(model, optimized=optimized, threads=job.options.threads) as session:
             return [session.run(self._feeds[trial]) for trial in trials]
-
-
-def _probed(source: Source, probes: Probes) -> onnx.ModelProto:
-    model = runnable(source, probes).model
-    return onnx.load_from_string(model) if isinstance(model, bytes) else source.read()

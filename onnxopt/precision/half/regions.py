@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 from onnx_ir import Node
 
+from onnxopt.graph.partition import Partition
 from onnxopt.graph.values import name_of
 from onnxopt.precision.half.flow import Flow
 from onnxopt.precision.half.plan import Plan
 from onnxopt.rewrite.journal import Finding
+from onnxopt.text import some
 
 TOPIC = "fp16"
 _MOST_NAMED = 3
@@ -26,27 +28,22 @@ class Region:
     is_weight: bool = False
 
     def __str__(self) -> str:
-        more = len(self.names) - _MOST_NAMED
-        listed = ", ".join(self.names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
-        return f"{'the weight ' * self.is_weight}{listed} ({self.reason})"
+        return f"{'the weight ' * self.is_weight}{some(self.names)} ({self.reason})"
 
 
 def regions(flow: Flow, plan: Plan) -> list[Region]:
-    leaders = {node: node for node in flow.model.nodes() if node.name in plan.kept_nodes}
+    kept = dict.fromkeys(node for node in flow.model.nodes() if node.name in plan.kept_nodes)
+    sets = Partition[Node]()
 
-    def leader(node: Node) -> Node:
-        while leaders[node] is not node:
-            leaders[node] = leaders[leaders[node]]
-            node = leaders[node]
-        return node
-
-    for step in (step for step in flow.steps if step.node in leaders):
+    for step in (step for step in flow.steps if step.node in kept):
         for maker in (maker.node for value in step.inputs for maker in flow.makers.get(value, ())):
             if plan.kept_nodes.get(name_of(maker)) == plan.kept_nodes[name_of(step.node)]:
-                leaders[leader(step.node)] = leader(maker)
+                sets.join(maker, step.node)
     found: dict[Node, Region] = {}
-    for node in list(leaders):
-        found.setdefault(leader(node), Region([], plan.kept_nodes[name_of(node)])).names.append(name_of(node))
+    for node in kept:
+        found.setdefault(sets.leader(node), Region([], plan.kept_nodes[name_of(node)])).names.append(
+            name_of(node)
+        )
     return [*found.values(), *(Region([name], why, True) for name, why in plan.kept_weights.items())]
 
 

@@ -13,6 +13,7 @@ from onnxopt.graph.values import Array, name_of
 from onnxopt.graph.window import Window, window
 from onnxopt.job import Job
 from onnxopt.rules.layer import Layer
+from onnxopt.runtime.compare import SENTINEL
 from onnxopt.runtime.probes import Probes, runnable
 from onnxopt.runtime.process import Feed
 
@@ -45,7 +46,7 @@ class Activation:
     @property
     def is_usable(self) -> bool:
         """Whether it was seen, with the same channels each time and with no mask or overflow in them."""
-        return len({len(peak) for peak in self._peaks}) == 1 and bool(np.abs(self.peaks).max() < 1e9)
+        return len({len(peak) for peak in self._peaks}) == 1 and bool(np.abs(self.peaks).max() < SENTINEL)
 
     def observe(self, data: Array, axis: int, count: int, rng: np.random.Generator) -> None:
         self.shapes.append(data.shape)

@@ -14,7 +14,7 @@ from onnxopt.precision.int8.balance import Balance
 from onnxopt.precision.int8.calibration import Calibration
 from onnxopt.precision.int8.conv import input_noise, output_noise
 from onnxopt.precision.int8.grid import Coding, search_grid
-from onnxopt.precision.int8.regions import PICKING, Step, connected
+from onnxopt.precision.int8.regions import SAME_GRID, Step, connected
 from onnxopt.rules.layer import Layer, as_layer
 
 _STRENGTHS = (0.5, 1.0)
@@ -70,7 +70,7 @@ class _Chooser:
     ) -> dict[Value, Coding]:
         divisors = np.ones(1, np.float32) if balance is None else balance.divisors
         room = self._headroom * (1 if balance is None else balance.overshoot)
-        sources = {step.result: step.inputs[0] for step in riders if kind(step.node) in PICKING}
+        sources = {step.result: step.inputs[0] for step in riders if kind(step.node) in SAME_GRID}
         codings: dict[Value, Coding] = {}
         for value in values:
             if value in sources:

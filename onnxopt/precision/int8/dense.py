@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 from onnx_ir import Value
 
-from onnxopt.graph.nodes import kind, operand
-from onnxopt.graph.values import Array, constant, only_reader
+from onnxopt.graph.nodes import kind
+from onnxopt.graph.values import Array, only_reader
 from onnxopt.precision.int8.balance import Balance
 from onnxopt.precision.int8.calibration import Activation
 from onnxopt.precision.int8.grid import Grid, stored_as
@@ -46,7 +46,7 @@ class Dense(Unit):
         rows = seen.rows
         self._mean, self._rows = rows.mean(0), some(rows)
         self._loudest = rows[np.argsort(np.abs(rows).max(1))[-SOME // 4 :]]
-        self._weights = some(np.concatenate([some(_matrix(layer)) for layer in layers]))
+        self._weights = some(np.concatenate([some(layer.matrix().T) for layer in layers]))
         self._results = self._rows @ self._weights.T
         self.power = self._mean_square(self._results)
         offered = [form for form in forms if can_rotate(layers[0]) or not form.rotates]
@@ -119,7 +119,7 @@ class Dense(Unit):
 
     def _round(self, index: int, form: Form) -> tuple[Rounded, Array]:
         """A layer's weights, and the bias that makes up for the centring and for their mean error."""
-        exact, smoothing = _matrix(self.layers[index]), self._smoothings[form]
+        exact, smoothing = self.layers[index].matrix().T, self._smoothings[form]
         weights, rows = smoothing.weights(exact), smoothing.rows(self.seen.rows)
         rounded = round_weights(weights[None], rows[None], per_channel=self._per_channel)
         return rounded, exact @ smoothing.centre + (weights - rounded.values[0]) @ rows.mean(0)
@@ -139,15 +139,6 @@ class Dense(Unit):
                     g, operands, form, rounded, bias + correction.astype(np.float32)
                 )
         return replacements
-
-
-def _matrix(layer: Layer) -> Array:
-    """[output, input]"""
-    stored = constant(layer.weight)
-    assert stored is not None
-    return np.asarray(
-        (stored if operand(layer.node, "transB") else stored.T) * operand(layer.node, "alpha", 1)
-    )
 
 
 def _with_bias(layer: Layer) -> tuple[Value, Array]:
@@ -190,7 +181,7 @@ def _product(
 
 
 def _blockwise(g: Builder, x: Value, layer: Layer, bias: Array) -> Value:
-    rounded = round_blocks(_matrix(layer), _BLOCK)
+    rounded = round_blocks(layer.matrix().T, _BLOCK)
     unsigned = rounded.integers.view(np.uint8) ^ np.uint8(128)
     sizes = {"K": layer.in_channels, "N": layer.out_channels, "bits": 8, "block_size": _BLOCK}
     inputs = (x, unsigned, rounded.scale[..., 0], None, None, bias)

@@ -16,14 +16,13 @@ import numpy as np
 from onnxopt.errors import BadInput
 from onnxopt.graph.model import Model
 from onnxopt.graph.source import Source
+from onnxopt.graph.values import Array
 from onnxopt.job import Job
-from onnxopt.runtime.compare import relative_l2
+from onnxopt.runtime.compare import SENTINEL, Difference, Tolerance, relative_l2
 from onnxopt.runtime.feeds import Trial
 from onnxopt.runtime.probes import before_saturation, find_probes, runnable
 from onnxopt.runtime.process import Feed
 
-# A mask's -inf, or the huge number that stands for it, must not set the scale for the rest.
-_SENTINEL = np.float32(1e9)
 _METRIC_FORM = "It is called with two dicts of outputs by name, the original's first, and returns an error."
 
 
@@ -41,9 +40,7 @@ class Judge:
         names = job.reference.output_names
         # A confident Softmax hides errors that a less clear input would show.
         self._watched = [*names, *map(before_saturation, names)]
-        real = [
-            job.reference.adapter.outputs(trial.outputs) for trial in job.reference.trials if trial.is_real
-        ]
+        real = [job.reference.outputs_of(trial) for trial in job.reference.trials if trial.is_real]
         self._usual_sizes = {
             name: statistics.median(_size(outputs.get(name)) for outputs in real) for name in self._watched
         }
@@ -51,17 +48,20 @@ class Judge:
     def results(self, file: Source, model: Model, trials: Sequence[Trial]) -> Generator[Feed]:
         """Raises RunFailed if the model does not run."""
         job, probes = self._job, find_probes(model, ())
-        feed, trials_so_far = job.reference.adapter.feed, job.reference.trials
+        feed, trials_so_far = job.reference.feed_of, job.reference.trials
         with job.runtime.session(runnable(file, probes), optimized=True, threads=job.options.threads) as run:
             # Seeded noise is the original's only if the inputs come in the same order.
-            replayed = {id(t): run.run(feed(t.feed)) for t in trials_so_far if probes.is_random}
+            replayed = {id(t): run.run(feed(t)) for t in trials_so_far if probes.is_random}
             for trial in trials:
-                yield replayed.get(id(trial)) or run.run(feed(trial.feed))
+                yield replayed.get(id(trial)) or run.run(feed(trial))
 
     def distance(self, wanted: Feed, got: Feed) -> float:
         """The largest relative error of any output."""
         names = (name for name in self._watched if name in wanted and name in got)
-        return max(_distance(wanted[name], got[name], self._least_norm(name, wanted)) for name in names)
+        found = (
+            _Distance().compare(wanted[n], got[n], least_scale=self._least_norm(n, wanted)) for n in names
+        )
+        return max(difference.error for difference in found)
 
     def _least_norm(self, name: str, wanted: Feed) -> float:
         """Against an output that happens to be near zero, such as silence, any error would be huge."""
@@ -70,7 +70,7 @@ class Judge:
         return max(usual, float(before_saturation(name) in wanted))
 
     def score(self, trials: Sequence[Trial], results: Sequence[Feed]) -> Score:
-        wanted = [self._job.reference.adapter.outputs(trial.outputs) for trial in trials]
+        wanted = [self._job.reference.outputs_of(trial) for trial in trials]
         pairs = list(zip(wanted, results, strict=True))
         if self._metric is not None:
             # A rate, such as that of wrong words, means something only over many samples.
@@ -90,26 +90,25 @@ class Judge:
 
 def _size(data: Any) -> float:
     """The root of the mean square, of floats."""
-    ordinary = (
-        data[np.abs(data) < _SENTINEL] if isinstance(data, np.ndarray) and data.dtype.kind == "f" else ()
-    )
+    ordinary = data[_is_ordinary(data)] if isinstance(data, np.ndarray) and data.dtype.kind == "f" else ()
     return math.sqrt(np.square(ordinary, dtype=np.float64).mean()) if len(ordinary) else 0.0
 
 
-def _distance(want: Any, got: Any, least_norm: float) -> float:
+class _Distance(Tolerance):
     """Relative L2 for floats, and the share of wrong values for labels."""
-    if isinstance(want, dict) and isinstance(got, dict) and want.keys() == got.keys():
-        want, got = (np.array([side[key] for key in want]) for side in (want, got))
-    if isinstance(want, list) and isinstance(got, list) and len(want) == len(got):
-        return max((_distance(a, b, least_norm) for a, b in zip(want, got, strict=True)), default=0.0)
-    if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray) and want.shape == got.shape):
-        return 0.0 if want is None and got is None else math.inf
-    if want.dtype.kind != "f":
-        return np.count_nonzero(want != got) / max(want.size, 1)
-    ordinary = np.abs(want) < _SENTINEL
-    if not np.array_equal(ordinary, np.abs(got) < _SENTINEL):
-        return math.inf
-    return relative_l2(want[ordinary], got[ordinary], least_norm)
+
+    def compare_labels(self, want: Array, got: Array) -> Difference:
+        return Difference(np.count_nonzero(want != got) / max(want.size, 1))
+
+    def compare_finite(self, want: Array, got: Array, least_scale: float) -> Difference:
+        ordinary = _is_ordinary(want)
+        if not np.array_equal(ordinary, _is_ordinary(got)):
+            return Difference(math.inf)
+        return Difference(relative_l2(want[ordinary], got[ordinary], least_scale))
+
+
+def _is_ordinary(data: Array) -> Array:
+    return np.abs(data) < np.float32(SENTINEL)
 
 
 def load_metric(given: str | Callable[..., float] | None) -> Callable[..., float] | None:

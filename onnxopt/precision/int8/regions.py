@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.graph.nodes import first_input, given_inputs, kind
+from onnxopt.graph.partition import Partition
 from onnxopt.graph.values import FLOAT, is_pinned, only_reader, readers
 from onnxopt.rules.clamp import as_clamp
 
 # Their results are elements of their input, and so stay on its grid.
-PICKING = frozenset({"MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+SAME_GRID = frozenset({"MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 _COMPUTING = frozenset({"Add", "AveragePool", "Concat", "GlobalAveragePool"})
 
 
@@ -28,7 +29,7 @@ class Step:
     @classmethod
     def at(cls, node: Node) -> Step:
         inputs = tuple(given_inputs(node)) if kind(node) in _COMPUTING else (first_input(node),)
-        reader = None if kind(node) in PICKING else only_reader(node.outputs[0])
+        reader = None if kind(node) in SAME_GRID else only_reader(node.outputs[0])
         if reader is not None and (clamp := as_clamp(reader)) is not None and clamp.low == 0 < clamp.high:
             return cls(node, inputs, reader.outputs[0], clamp.high)
         return cls(node, inputs, node.outputs[0], float("inf"))
@@ -51,7 +52,7 @@ class Region:
 
 def find_steps(graph: Graph, convs: Collection[Node], kept: Collection[Node]) -> list[Step]:
     """All that could be in a region, in the order of the graph."""
-    riders = PICKING | _COMPUTING
+    riders = SAME_GRID | _COMPUTING
     steps = [
         Step.at(node)
         for node in graph
@@ -101,18 +102,12 @@ class Regions:
 
 
 def connected(steps: Sequence[Step]) -> Iterable[list[Step]]:
-    parents: dict[Value, Value] = {}
-
-    def root(value: Value) -> Value:
-        while (parent := parents.setdefault(value, value)) is not value:
-            parents[value] = parents[parent]
-            value = parent
-        return value
+    sets = Partition[Value]()
 
     for step in steps:
         for value in step.inputs:
-            parents[root(step.result)] = root(value)
+            sets.join(value, step.result)
     groups: dict[Value, list[Step]] = {}
     for step in steps:
-        groups.setdefault(root(step.result), []).append(step)
+        groups.setdefault(sets.leader(step.result), []).append(step)
     return groups.values()

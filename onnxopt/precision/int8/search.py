@@ -120,11 +120,11 @@ class Search:
             return known
         self._job.progress(f"int8: trying {sum(len(unit.layers) for unit in assignment)} layers")
         rule_for = functools.partial(self._survey.rule, assignment)
-        with self._bench.variant(rule_for, finished=True) as (file, model):
-            try:
-                point = Point(assignment, *self._errors(file, model), self._speedup(file))
-            except RunFailed:
-                point = Point(assignment, Score(math.inf, math.inf), math.inf, None)
+        file, model = self._bench.variant(rule_for, finished=True)
+        try:
+            point = Point(assignment, *self._errors(file, model), self._speedup(file))
+        except RunFailed:
+            point = Point(assignment, Score(math.inf, math.inf), math.inf, None)
         self.points.append(point)
         return point
 
@@ -140,7 +140,7 @@ class Search:
 
     def _speedup(self, file: Source) -> Estimate:
         job = self._job
-        feed = job.reference.adapter.feed(job.reference.trials[0].feed)
+        feed = job.reference.feed_of(job.reference.trials[0])
         entrants = [(runnable(self._bench.rival), feed), (runnable(file), feed)]
         times = race(job.runtime, entrants, job.options.threads, seconds=0.7, rounds=(5, 30))
         self._run_seconds = times.milliseconds(0).median / 1000

@@ -48,16 +48,11 @@ def measured_sensitivities(
     inlets = {layer: f"noise:{name_of(layer.node)}" for unit in units for layer in unit.layers}
     names = {name_of(layer.node): name for layer, name in inlets.items()}
     squares = np.zeros(len(groups))
-    with (
-        bench.variant(lambda model: _inlet_rule(model, names), finished=False) as (file, model),
-        job.runtime.session(
-            runnable(file, find_probes(model, ())), optimized=True, threads=job.options.threads
-        ) as session,
-    ):
+    file, model = bench.variant(lambda model: _inlet_rule(model, names), finished=False)
+    noisy = runnable(file, find_probes(model, ()))
+    with job.runtime.session(noisy, optimized=True, threads=job.options.threads) as session:
         for sample, trial in enumerate(trials):
-            quiet = job.reference.adapter.feed(trial.feed) | dict.fromkeys(
-                names.values(), np.zeros(1, np.float32)
-            )
+            quiet = job.reference.feed_of(trial) | dict.fromkeys(names.values(), np.zeros(1, np.float32))
             wanted = session.run(quiet)
             if not sample and judge.distance(wanted, session.run(quiet)):
                 return found  # The model's own noise would drown ours.

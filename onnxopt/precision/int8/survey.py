@@ -72,7 +72,7 @@ def survey(job: Job, model: Model, file: Source, evidence: Evidence, keep: Colle
 
     steps = find_steps(model.graph, {conv.node for conv in convs}, kept)
     watched = [(value, 1) for step in steps for value in step.values]
-    feeds = [job.reference.adapter.feed(trial.feed) for trial in evidence.calibration]
+    feeds = [job.reference.feed_of(trial) for trial in evidence.calibration]
     calibration = calibrate(job, file, feeds, [*watched, *((x, -1) for x in siblings)], convs)
     seen = calibration.activations
     steps = [step for step in steps if all(seen[v, 1].is_usable for v in step.values)]

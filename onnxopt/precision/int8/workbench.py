@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import functools
-import tempfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 
-from onnxopt.graph.load import load
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind
-from onnxopt.graph.save import write
 from onnxopt.graph.source import Source
 from onnxopt.job import Job
 from onnxopt.rewrite import Rule, Stage
-from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.driver import Driver
+from onnxopt.snapshot import Snapshot
 from onnxopt.tuner.passes import apply_all
 from onnxopt.tuner.plan import Decision
 from onnxopt.tuner.tuner import Tuner
@@ -28,17 +23,8 @@ _RIVAL_TIME_SHARE = 0.2
 
 class Workbench:
     def __init__(self, job: Job, driver: Driver) -> None:
-        self.job, self._denied = job, driver.denied
-        # With the weights outside, a copy reads only those that it needs.
-        self.file = _written(
-            dataclasses.replace(driver.model, external_data=True), tempfile.mkdtemp(dir=job.scratch)
-        )
-        self.original = self._copy()
-
-    def _copy(self) -> Driver:
-        job = self.job
-        model = load(self.file, keep=job.options.keep)
-        return Driver(Context(model, job.options, job.runtime.evaluate), job.rules, self._denied)
+        self.job, self._start = job, Snapshot(job, driver)
+        self.file, self.original = self._start.file, self._start.copy()
 
     @functools.cached_property
     def fp32_choices(self) -> list[Decision]:
@@ -50,33 +36,27 @@ class Workbench:
             brief.options, tune=_RIVAL_TIME_SHARE * brief.options.tune_seconds
         )
         tuner = Tuner(brief)
-        tuner.choose(self._copy())
+        tuner.choose(self._start.copy())
         assert tuner.tuning is not None
         return [decision for decision in tuner.tuning.decisions if decision.chosen is not None]
 
     @functools.cached_property
     def rival(self) -> Source:
         """The result that fp32 would give."""
-        driver = self._copy()
+        driver = self._start.copy()
         self._finish(driver)
-        return _written(driver.model, tempfile.mkdtemp(dir=self.job.scratch))
+        return self.job.on_disk(driver.model)
 
-    @contextlib.contextmanager
-    def variant(self, rule_for: Callable[[Model], Rule], *, finished: bool) -> Iterator[tuple[Source, Model]]:
+    def variant(self, rule_for: Callable[[Model], Rule], *, finished: bool) -> tuple[Source, Model]:
         """The model after a rule, and if it is to be `finished`, after the stages that follow too."""
-        driver = self._copy()
+        driver = self._start.copy()
         driver.run_rules([rule_for(driver.model)])
         if finished:
             self._finish(driver)
-        with tempfile.TemporaryDirectory(dir=self.job.scratch) as folder:
-            yield _written(driver.model, folder), driver.model
+        return self.job.on_disk(driver.model), driver.model
 
     def _finish(self, driver: Driver) -> None:
         driver.run(Stage.SIMPLIFY)
         if self.job.options.for_onnxruntime:
             apply_all(driver, {decision.id: decision.chosen or "" for decision in self.fp32_choices})
             driver.run(Stage.FUSE)
-
-
-def _written(model: Model, folder: str) -> Source:
-    return Source(write(model, Path(folder, "model.onnx"))[-1])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
+from onnxopt.graph.nodes import first_input, given_inputs, kind, operand, perm_of
 from onnxopt.graph.ops import RESHAPES
 from onnxopt.graph.values import Array, constant, dims, is_constant, only_reader, rank, size
 from onnxopt.rewrite import Builder
@@ -23,7 +23,7 @@ def untransposed(value: Value) -> tuple[Value, tuple[int, ...]]:
     """What the value is a transposition of, and in which order it has the axes of that."""
     order = tuple(range(rank(value) or 0))
     while (node := value.producer()) is not None and kind(node) == "Transpose" and order:
-        perm = operand(node, "perm") or range(len(order) - 1, -1, -1)
+        perm = perm_of(node)
         value, order = first_input(node), tuple(perm[axis] for axis in order)
     return value, order
 

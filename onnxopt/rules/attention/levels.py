@@ -6,15 +6,14 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
-from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
-from onnxopt.graph.ops import RESHAPES
+from onnxopt.graph.nodes import fill_of, first_input, given_inputs, kind
+from onnxopt.graph.ops import PICKING
 from onnxopt.graph.values import Array, constant, scalar, size
 
 # Added to any score in float32, a number of this size leaves nothing of the score.
 ABSORBING = 1e30
 # And one of this size leaves nearly all its digits.
 _HARMLESS = 128
-_PICKING = RESHAPES | {"Expand", "Gather", "Slice", "Tile", "Transpose"}
 _ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
 _LARGEST_CONSTANT = 2**22
 _MOST_PAIRS = 256
@@ -27,13 +26,12 @@ def levels(value: Value, depth: int = _DEEPEST) -> Array | None:
     if node is None or not depth:
         array = constant(value) if (size(value) or 0) <= _LARGEST_CONSTANT else None
         return None if array is None else np.unique(array)
-    if kind(node) in _PICKING:
+    if kind(node) in PICKING:
         return levels(first_input(node), depth - 1)
     if kind(node) == "Cast":
         return np.array([0, 1], np.float32) if first_input(node).dtype == ir.DataType.BOOL else None
     if kind(node) == "ConstantOfShape":
-        fill = operand(node, "value")
-        return np.zeros(1, np.float32) if fill is None else np.asarray(fill.numpy()).ravel()
+        return fill_of(node).ravel()
     if kind(node) == "Trilu":
         inner = levels(first_input(node), depth - 1)
         return None if inner is None else np.append(inner, np.float32(0))
@@ -59,7 +57,7 @@ def keeps_or_absorbs(mask: Value) -> bool:
     """Whether adding the mask leaves a score whole or leaves nothing of it. −10000 leaves a few digits."""
     if (found := levels(mask)) is not None:
         return bool(np.all((np.abs(found) <= _HARMLESS) | (np.abs(found) >= ABSORBING)))
-    while (node := mask.producer()) is not None and kind(node) in _PICKING:
+    while (node := mask.producer()) is not None and kind(node) in PICKING:
         mask = first_input(node)
     if node is None or kind(node) != "Mul":
         return False
@@ -74,7 +72,5 @@ def _is_whole(value: Value, depth: int = _DEEPEST // 2) -> bool:
     if kind(node) == "Cast":
         source = first_input(node).dtype
         return source is not None and (source.is_integer() or source == ir.DataType.BOOL)
-    sources = (
-        given_inputs(node) if kind(node) in _ARITHMETIC else given_inputs(node)[: kind(node) in _PICKING]
-    )
+    sources = given_inputs(node) if kind(node) in _ARITHMETIC else given_inputs(node)[: kind(node) in PICKING]
     return bool(sources) and all(_is_whole(source, depth - 1) for source in sources)

@@ -11,7 +11,7 @@ from onnx_ir import Graph, Node, Value
 from onnxopt.graph.nodes import first_input, kind, operand, reads, upstream
 from onnxopt.graph.ops import MEASURES
 from onnxopt.graph.slicing import TO_THE_END
-from onnxopt.graph.values import constant, rank, static_dim
+from onnxopt.graph.values import rank, static_dim
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.attention.heads import BY_HEAD_TRANSPOSED, as_biased, projection
 from onnxopt.rules.attention.levels import ABSORBING
@@ -62,7 +62,7 @@ def separate_projections(g: Builder, softmax: Node) -> Outcome:
     edges = np.cumsum([static_dim(part, 2) or 0 for part in split.outputs])
     if kind(layer.node) != "MatMul" or edges[-1] != layer.out_channels:
         return None
-    parts = [g.op("MatMul", layer.x, w) for w in np.split(np.asarray(constant(layer.weight)), edges[:-1], 1)]
+    parts = [g.op("MatMul", layer.x, w) for w in np.split(layer.matrix(), edges[:-1], 1)]
     if biased is not None:
         parts = [g.op("Add", x, b) for x, b in zip(parts, np.split(biased.bias, edges[:-1]), strict=True)]
     g.consume(layer.node, split)

@@ -4,7 +4,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import kind, operand
-from onnxopt.graph.values import FLOAT, constant, name_of, only_reader, rank, readers
+from onnxopt.graph.values import FLOAT, name_of, only_reader, rank, readers
 from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
 from onnxopt.rules.layer import Layer, as_layer
 
@@ -19,10 +19,7 @@ def merge_sibling_matmuls(g: Builder, first: Node, x: Value, w: Value) -> Outcom
     # One proposal stands for them all.
     if len(layers) < 2 or first is not min((layer.node for layer in layers), key=name_of):
         return None
-    matrices = [np.asarray(constant(layer.weight)) for layer in layers]
-    matrices = [
-        m.T if operand(layer.node, "transB") else m for m, layer in zip(matrices, layers, strict=True)
-    ]
+    matrices = [layer.matrix() for layer in layers]
     biases = (
         [np.concatenate([layer.bias() for layer in layers], dtype=np.float32)]
         if kind(first) == "Gemm"
@@ -39,5 +36,4 @@ def _mergeable(node: Node, x: Value) -> Layer | None:
     layer = as_layer(node)
     if layer is None or layer.x is not x or only_reader(layer.weight) is not node:
         return None
-    is_plain = not operand(node, "transA") and operand(node, "alpha", 1) == 1
-    return layer if is_plain and layer.bias().shape == (layer.out_channels,) else None
+    return layer if not operand(node, "transA") and layer.bias().shape == (layer.out_channels,) else None

@@ -1,10 +1,9 @@
 from __future__ import annotations
 
-import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import kind
-from onnxopt.graph.values import FLOAT, Array, constant, rank, static_dim
+from onnxopt.graph.values import FLOAT, Array, rank, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.attention.heads import (
     BY_HEAD,
@@ -41,7 +40,7 @@ def project_the_single_query(g: Builder, product: Node, row: Value, turn: Node) 
     if depth < _LEAST_DEPTH or (static_dim(layer.x, 1) or _FEWEST_TOKENS) < _FEWEST_TOKENS:
         return Declined("there are too few tokens, or the heads are too narrow, for that to pay")
     g.consume(layer.node, *between(projected, turn.outputs[0]))
-    weights = np.asarray(constant(layer.weight)).reshape(-1, heads, depth)
+    weights = layer.matrix().reshape(-1, heads, depth)
     offsets = None if biased is None else biased.bias.reshape(heads, 1, depth)
     rows = g.op("Squeeze", row, axes=[2])
     if keys is not None:

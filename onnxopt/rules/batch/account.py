@@ -11,9 +11,8 @@ from onnxopt.graph.ops import is_random
 from onnxopt.graph.values import is_pinned, name_of, readers
 from onnxopt.rewrite import Builder
 from onnxopt.rewrite.journal import Finding
-from onnxopt.rules.batch.tiles import as_repeated, batch_of
-
-_MOST_NAMED = 3
+from onnxopt.rules.batch.tiles import as_repeated
+from onnxopt.text import some
 
 
 def account(g: Builder, nodes: Sequence[Node]) -> Finding:
@@ -36,18 +35,10 @@ def account(g: Builder, nodes: Sequence[Node]) -> Finding:
     own.difference_update(tiles)
     stops |= {name_of(reader): _obstacle(reader, own) for tile in tiles for reader in readers(tile)}
     text = f"{once} of {len(nodes)} nodes run once for the whole batch; "
-    if stops:
-        named = [f"{name} ({reason})" for name, reason in stops.items()]
-        text += f"a Tile remains for {', '.join(named[:_MOST_NAMED])}"
-        text += f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
-    else:
-        text += "no Tile remains"
-    text += "."
-    options = g.options
-    if options.verify and not (options.shapes or options.samples or isinstance(batch_of(g), int)):
-        text += " It was timed at a batch of 1, which shares nothing; give yours with --shape or --sample."
+    named = some([f"{name} ({reason})" for name, reason in stops.items()])
+    text += f"a Tile remains for {named}." if stops else "no Tile remains."
     data = {"shared_nodes": once, "tiles": len(tiles), "stops": stops}
-    return Finding("broadcast", ", ".join(options.broadcast), text, data, is_headline=True)
+    return Finding("broadcast", ", ".join(g.options.broadcast), text, data, is_headline=True)
 
 
 def _obstacle(node: Node, own: set[Value]) -> str:

@@ -8,11 +8,9 @@ import numpy as np
 from onnx_ir import Value
 
 from onnxopt.graph.nodes import first_input, given_inputs, kind
-from onnxopt.graph.slicing import slices
+from onnxopt.graph.slicing import TO_THE_VERY_END, slices
 from onnxopt.graph.symbols import at_most, quotient
 from onnxopt.graph.values import Dim, constant, elements, rank
-
-_NO_END = np.iinfo(np.int64).max
 
 
 class Bags(NamedTuple):
@@ -34,7 +32,7 @@ def as_offsets(value: Value) -> Offsets | None:
         return None
     if node is None:
         return _stored(value)
-    if kind(node) == "Slice" and slices(node) == {0: (1, _NO_END, 1)}:
+    if kind(node) == "Slice" and slices(node) == {0: (1, TO_THE_VERY_END, 1)}:
         bags = _computed(first_input(node))
         return None if bags is None else Offsets(bags, skipped=1)
     return None if (bags := _computed(value)) is None else Offsets(bags)

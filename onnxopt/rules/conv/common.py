@@ -14,6 +14,7 @@ from onnxopt.graph.window import Window, window
 from onnxopt.rewrite import Builder, Declined, Patch
 from onnxopt.rules.activation.fuse import as_activation
 from onnxopt.rules.layer import Layer, as_layer
+from onnxopt.rules.layout.views import inverse, to_channels_first
 
 NEEDS_OPSET_11 = Declined("it needs opset 11, which --opset 11 would give")
 # The key in `Builder.memo` under which the tuner offers the shape that a value has on its sample.
@@ -79,11 +80,11 @@ def as_convolution(node: Node) -> Convolution | None:
 
 
 def channels_last(g: Builder, x: Value, axes: int) -> Value:
-    return g.op("Transpose", x, perm=[0, *range(2, axes + 2), 1])
+    return g.op("Transpose", x, perm=inverse(to_channels_first(axes + 2)))
 
 
 def channels_first(g: Builder, x: Value, axes: int) -> Value:
-    return g.op("Transpose", x, perm=[0, axes + 1, *range(1, axes + 1)])
+    return g.op("Transpose", x, perm=to_channels_first(axes + 2))
 
 
 def size_of(g: Builder, x: Value, axes: Sequence[int]) -> Value:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import first_input, given_inputs, operand
+from onnxopt.graph.nodes import first_input, given_inputs
 from onnxopt.graph.values import Array
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.activation.fuse import as_activation
@@ -26,6 +26,7 @@ from onnxopt.rules.conv.common import (
 from onnxopt.rules.conv.methods import METHODS, Method, shortlist
 from onnxopt.rules.conv.scan import scan
 from onnxopt.rules.conv.tiling import Pixels, Tiling
+from onnxopt.rules.layout.views import axes_of, to_channels_first
 
 # Marks an image that was gathered from rows of which the last is all zeros.
 _ENDS_IN_ZEROS = "ends in zeros"
@@ -70,7 +71,7 @@ def _keeps_zero(conv: Convolution) -> bool:
 def _pixels(g: Builder, conv: Convolution) -> Pixels:
     """The input as rows. Those of a fast convolution just before are read where they lie."""
     transpose = conv.x.producer()
-    if transpose is not None and operand(transpose, "perm") == [0, conv.axes + 1, *range(1, conv.axes + 1)]:
+    if transpose is not None and axes_of(transpose) == to_channels_first(conv.axes + 2):
         image = first_input(transpose)
         if _ENDS_IN_ZEROS in image.meta and (gather := image.producer()) is not None:
             rows, index = given_inputs(gather)

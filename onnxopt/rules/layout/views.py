@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import first_input, kind, operand
+from onnxopt.graph.nodes import first_input, kind, perm_of
 from onnxopt.graph.ops import RESHAPES
 from onnxopt.graph.values import dims, rank
 from onnxopt.rewrite import Builder
@@ -78,7 +78,7 @@ def axes_of(node: Node) -> Axes | None:
     if before is None or after is None:
         return None
     if kind(node) == "Transpose":
-        return tuple(operand(node, "perm") or reversed(range(len(before))))
+        return perm_of(node)
     if [dim for dim in before if dim != 1] != [dim for dim in after if dim != 1]:
         return None
     sources = (axis for axis, dim in enumerate(before) if dim != 1)

@@ -6,7 +6,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import given_inputs, kind, operand
-from onnxopt.graph.ops import RESHAPES
+from onnxopt.graph.ops import PICKING
 from onnxopt.graph.values import (
     FLOAT,
     SMALL,
@@ -28,7 +28,7 @@ from onnxopt.rules.affine import Affine, as_affine, narrowed
 Route: TypeAlias = dict[Node, range]
 
 # f(s·x) = s·f(x), in the first input.
-_LINEAR = RESHAPES | {"Expand", "Gather", "Neg", "Slice", "Split", "Transpose"}
+_LINEAR = PICKING | {"Neg"}
 _DEEPEST = 11
 # One Mul is not worth holding a copy of more elements than this.
 _LARGEST_WEIGHT = 2**24

@@ -6,7 +6,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import kind, operand
-from onnxopt.graph.ops import ELEMENTWISE, RESHAPES, RESIZES
+from onnxopt.graph.ops import ELEMENTWISE, PICKING, RESIZES
 from onnxopt.graph.values import Array, constant, is_float, numpy_dtype, rank, size
 from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder
@@ -16,7 +16,7 @@ from onnxopt.rules.fusion.pad import fill_value
 from onnxopt.rules.layer import Layer, as_layer
 
 # They pick elements, or average them.
-_KEEPING = RESHAPES | RESIZES | {"Expand", "Gather", "Slice", "Tile", "Transpose"}
+_KEEPING = PICKING | RESIZES
 _KEEPING |= {"GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMean", "ReduceMin"}
 _KEEPING_ZERO = frozenset({"AveragePool", "GlobalLpPool", "LpPool", "ReduceL1", "ReduceL2", "ReduceSum"})
 

@@ -9,13 +9,11 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
-from onnxopt.graph.slicing import Cut, Span, span
+from onnxopt.graph.slicing import TO_THE_VERY_END, Cut, Span, span
 from onnxopt.graph.symbols import Dim, at_most
 from onnxopt.graph.values import dims, only_reader, rank, scalar, size
 from onnxopt.rewrite import Builder, Outcome, const, op, rule
 from onnxopt.rules.views.slices import sliced
-
-_LARGEST_END = 2**63 - 1
 
 
 def _axis(node: Node) -> int:
@@ -105,7 +103,7 @@ def _stretch(g: Builder, x: Value, part: Span, pieces: Sequence[Value]) -> Value
     # A new Slice must make the old ones needless.
     if not all(kind(piece.producer()) == "Slice" and only_reader(piece) for piece in pieces):
         return None
-    cut = Cut(part.start, _LARGEST_END if reaches_end else part.end, 1)
+    cut = Cut(part.start, TO_THE_VERY_END if reaches_end else part.end, 1)
     return sliced(g, x, {part.axis: cut}) if cut.as_slice else None
 
 

@@ -3,7 +3,7 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand
+from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand, perm_of
 from onnxopt.graph.ops import REDUCTIONS, RESHAPES, UNARY
 from onnxopt.graph.symbols import Dim, are_related, at_most, product, quotient
 from onnxopt.graph.values import constant, dims, elements, only_reader, rank
@@ -21,7 +21,7 @@ def _keeps_order(node: Node | None) -> bool:
     shape = dims(first_input(node))
     if shape is None:
         return False
-    moved = [axis for axis in operand(node, "perm") or reversed(range(len(shape))) if shape[axis] != 1]
+    moved = [axis for axis in perm_of(node) if shape[axis] != 1]
     return moved == sorted(moved)
 
 

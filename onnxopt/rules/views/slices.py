@@ -7,7 +7,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand
 from onnxopt.graph.ops import RESHAPES
-from onnxopt.graph.slicing import TO_THE_END, Cut, indices, real_cuts, span
+from onnxopt.graph.slicing import TO_THE_END, TO_THE_VERY_END, Cut, indices, real_cuts, span
 from onnxopt.graph.values import SMALL, constant, dims, rank, readers, size, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
 
@@ -45,7 +45,7 @@ def _composed(first: Cut, second: Cut, length: int | None) -> Cut | None:
         if min(a.start, a.stop, b.start, b.stop, a.step, b.step) < 0:
             return None
         # The length only ever cuts the end short, so an endless axis stands for every one.
-        length = 2**63 - 1
+        length = TO_THE_VERY_END
     outer = indices(first, length)
     inner = None if outer is None else indices(second, len(outer))
     if outer is None or not inner:
