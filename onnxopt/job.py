@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from onnxopt.graph.load import load
 from onnxopt.graph.model import Model
-from onnxopt.graph.save import write
+from onnxopt.graph.save import INLINE_LIMIT, write
 from onnxopt.graph.source import Source
 from onnxopt.interface import conversions
 from onnxopt.interface.conversion import Conversion
@@ -101,18 +101,39 @@ class Job:
         # With one row, nothing repeats, and --broadcast has nothing to save.
         samples, needs_batch = self._samples(model), bool(self.options.broadcast)
         return Reference(
-            self.runtime, self.source, model, samples, self.options.shapes, adapter, needs_batch=needs_batch
+            self.runtime,
+            self._original_file,
+            model,
+            samples,
+            self.options.shapes,
+            adapter,
+            needs_batch=needs_batch,
         )
+
+    @functools.cached_property
+    def _original_file(self) -> Source:
+        """The original is loaded several times, and a large proto takes seconds to serialize."""
+        given, contents = self.source.given, self.source.contents
+        if isinstance(given, Path) or contents.has_external_data or contents.stored_bytes >= INLINE_LIMIT:
+            return self.source
+        path = self.scratch / "original.onnx"
+        path.write_bytes(given.SerializeToString())
+        return Source(path)
 
     def entrants(self, result: Source) -> list[tuple[Runnable, Feed]]:
         """The original and a result, each with the input that it is timed on."""
         trial = self.reference.trials[0]
-        return [(runnable(self.source), trial.feed), (runnable(result), self.reference.feed_of(trial))]
+        return [
+            (runnable(self._original_file), trial.feed),
+            (runnable(result), self.reference.feed_of(trial)),
+        ]
 
     @functools.cached_property
     def original_peak_megabytes(self) -> float:
         feed = self.reference.trials[0].feed
-        return peak_megabytes(runnable(self.source), feed, self.options.threads, self.runtime.libraries)
+        return peak_megabytes(
+            runnable(self._original_file), feed, self.options.threads, self.runtime.libraries
+        )
 
 
 def _chain(steps: Sequence[Callable[[Feed], Feed]]) -> Callable[[Feed], Feed]:

@@ -9,6 +9,7 @@ from onnxopt.job import Job
 from onnxopt.precision import precision_for
 from onnxopt.rewrite import Stage
 from onnxopt.rewrite.driver import Driver, Inspector
+from onnxopt.tuner.passes import fuse
 from onnxopt.tuner.plan import Tuning
 from onnxopt.tuner.tuner import Tuner
 
@@ -43,5 +44,5 @@ class Pipeline:
         self.precision.convert(driver)
         if job.options.for_onnxruntime:
             self._tuner.choose(driver)
-            driver.run(Stage.FUSE)
+            fuse(driver)
         return driver

@@ -112,9 +112,4 @@ def _trial_for(job: Job, source: Source) -> Trial:
 
 
 def _failure(job: Job, source: Source, trial: Trial) -> RunFailed | None:
-    try:
-        with job.runtime.session(runnable(source), optimized=True, threads=job.options.threads) as session:
-            session.run(trial.feed)
-    except RunFailed as failure:
-        return failure
-    return None
+    return job.runtime.failure(runnable(source), [trial.feed], optimized=True)

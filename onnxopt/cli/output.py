@@ -54,8 +54,10 @@ class Output:
             click.echo(used, err=True)
         # A job that CI cancels tidies up as it does after Ctrl-C.
         handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        from onnxopt.runtime.process import starting_early
+
         try:
-            with self._progress() as progress:
+            with self._progress() as progress, starting_early():
                 import_quickly()
                 yield progress
         except OnnxoptError as error:

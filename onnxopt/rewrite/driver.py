@@ -40,6 +40,8 @@ class _Sweep:
     due: Index
     version: int
     choose: Chooser | None
+    # The nodes to start from, or None for all.
+    scope: Collection[Node] | None = None
 
     def index(self, version: int) -> Index:
         return self.due if version == self.version else self.every
@@ -58,6 +60,8 @@ class Driver:
     _stale: set[Node] = field(default_factory=set)
     # The nodes next to a change. A dict keeps them in order.
     _neighbours: dict[Node, None] = field(default_factory=dict)
+    # The nodes that were added, and those next to them, for tidying to start from.
+    _fresh: set[Node] = field(default_factory=set)
     # How often the graph has changed, or more has been learnt about it.
     _version: int = 0
     # The rewrites that this run may still make.
@@ -73,9 +77,12 @@ class Driver:
     def journal(self) -> Journal:
         return self.context.journal
 
+    def rules_of(self, *stages: Stage) -> list[Rule]:
+        return [rule for rule in self.rules if rule.stage in stages and rule.name not in self.denied]
+
     def run(self, *stages: Stage, choose: Chooser | None = None) -> None:
         """Sweep until nothing changes. Each match of a choice rule is put to `choose`."""
-        self.run_rules([rule for rule in self.rules if rule.stage in stages], choose)
+        self.run_rules(self.rules_of(*stages), choose)
 
     @rarely_collecting()
     def run_rules(self, rules: Sequence[Rule], choose: Chooser | None = None) -> None:
@@ -100,6 +107,17 @@ class Driver:
         last = self.journal.rewrites[-1]
         self.journal.faults[last.rule] = Refusal(last.rule, last.id, "the rewrites did not come to an end")
 
+    @rarely_collecting()
+    def run_and_tidy(self, rules: Sequence[Rule], *stages: Stage, choose: Chooser | None = None) -> None:
+        """Apply the rules, and then the stages round what has changed. That is quick, but no fixpoint."""
+        self._fresh = set()
+        self.run_rules(rules, choose)
+        index = Index(self.rules_of(*stages))
+        for _ in range(_MOST_SWEEPS):
+            scope, self._fresh = self._fresh, set()
+            if scope:
+                self._sweep(self.model.graph, _Sweep(index, index, self._version, None, scope))
+
     def _settle(self, rules: Iterable[Rule]) -> None:
         """Only those of the catalog whose answers depend on the graph alone, and on no measurement."""
         fixed = {rule for rule in self.rules if rule.stage not in (Stage.CHOICE, Stage.CONVERT)}
@@ -121,7 +139,7 @@ class Driver:
                 sort(graph)
         pending, midway = list(reversed(graph)), self._version
         while pending and self._allowance > 0 and not self._is_at_limit:
-            if (node := pending.pop()).graph is graph:
+            if (node := pending.pop()).graph is graph and self._is_due(node, sweep):
                 self._neighbours.pop(node, None)
                 self._refresh(node)
                 for body in subgraphs(node):
@@ -134,6 +152,9 @@ class Driver:
         if self._version != midway:
             sort(graph)
         return midway
+
+    def _is_due(self, node: Node, sweep: _Sweep) -> bool:
+        return sweep.scope is None or node in sweep.scope or node in self._fresh or node in self._stale
 
     def _visit(self, node: Node, context: Context, sweep: _Sweep) -> list[Node]:
         """Apply the first rule that fires at the node, and return the nodes that it added."""
@@ -172,8 +193,10 @@ class Driver:
         self._stale.update(node for _, new in pairs if (node := new.producer()))
         above = (value.producer() for node in proposal.removed.nodes for value in given_inputs(node))
         below = (reader for old in patch.replacements for reader in all_readers(old))
-        self._neighbours.update({node: None for node in (*above, site.root, *below) if node is not None})
+        near = {node: None for node in (*above, site.root, *below) if node is not None}
+        self._neighbours.update(near)
         added = apply(self.model, patch, proposal.removed, site.root)
+        self._fresh.update(near, nested(added))
         self.journal.record(Rewrite(site.id, site.rule.name, before, records(added), patch.note), place)
         self._version += 1
         self._allowance -= 1

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 if TYPE_CHECKING:
@@ -42,6 +43,32 @@ class Runnable:
     folder: Path | None = None
 
 
+_started_early: list[subprocess.Popen[bytes]] = []
+
+
+@contextlib.contextmanager
+def starting_early() -> Iterator[None]:
+    """Start the first Runtime's process now, so that its imports run beside ours."""
+    _started_early.append(_new_process())
+    try:
+        yield
+    finally:
+        while _started_early:
+            _end(_started_early.pop())
+
+
+def _new_process() -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
+    # onnxopt itself needs no network, and its user did not ask for the runtime's telemetry.
+    settings = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
+    return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=settings)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(OSError), process:
+        process.kill()
+
+
 class Runtime:
     """Starts its process on first use, and again after a crash."""
 
@@ -60,24 +87,14 @@ class Runtime:
 
     def start(self) -> subprocess.Popen[bytes]:
         if self._process is None:
-            command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
-            # onnxopt itself needs no network, and its user did not ask for the runtime's telemetry.
-            settings = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env=settings,
-            )
+            self._process = _started_early.pop() if _started_early else _new_process()
         return self._process
 
     def stop(self) -> None:
         if (process := self._process) is not None:
             self._process = None
             self.loaded.clear()
-            with contextlib.suppress(OSError), process:
-                process.kill()
+            _end(process)
 
     def call(self, function: str, *arguments: object, timeout: float = RUN_SECONDS) -> Any:
         """Call a function of worker.py."""
@@ -117,6 +134,16 @@ class Runtime:
                     self.stop()  # It may be in mid-run, with a reply that nobody will read.
                 else:
                     self.call("unload", session.key)
+
+    def failure(self, model: Runnable, feeds: Sequence[Feed], *, optimized: bool) -> RunFailed | None:
+        """Why the model does not load, or does not run on these inputs."""
+        try:
+            with self.session(model, optimized=optimized) as session:
+                for feed in feeds:
+                    session.run(feed)
+        except RunFailed as failure:
+            return failure
+        return None
 
     def run_once(self, model: onnx.ModelProto, feed: Feed, timeout: float = RUN_SECONDS) -> list[Any]:
         """The outputs of a small model, with the runtime's optimizations off."""

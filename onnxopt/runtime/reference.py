@@ -130,18 +130,11 @@ class Reference:
         """All that can be said where the original does not run: if it loads, so must the other."""
         excuse = f"the original does not run: {self.failure}"
         for optimized in (False, True):
-            if self._refusal(self._source, optimized=optimized) is not None:
+            if self._runtime.failure(runnable(self._source), [], optimized=optimized) is not None:
                 break
-            if (refusal := self._refusal(source, optimized=optimized)) is not None:
+            if (refusal := self._runtime.failure(runnable(source), [], optimized=optimized)) is not None:
                 return Verdict(np.inf, f"the model does not load: {refusal}")
         return Verdict(excuse=excuse)
-
-    def _refusal(self, source: Source, *, optimized: bool) -> RunFailed | None:
-        try:
-            self._run(runnable(source), [], optimized=optimized)
-        except RunFailed as failure:
-            return failure
-        return None
 
     def _check_level(self, candidate: Runnable, tolerance: Tolerance, *, optimized: bool) -> Verdict:
         level = f"with the runtime's optimizations {'on' if optimized else 'off'}"
@@ -197,10 +190,8 @@ class Reference:
     def _excuse(self, name: str, difference: Difference) -> str | None:
         if difference.is_certain:
             return None
-        if (output := probed_value(name)) in self._fragility.outputs:
-            return (
-                f"{output} comes after a {self._fragility.outputs[output]}, which a rounding error can flip"
-            )
+        if (output := probed_value(name)) in (fragile := self._fragility.outputs):
+            return f"{output} comes after {fragile[output]}, whose result a rounding error can flip"
         if output in self._noisy:
             return "the model draws random numbers"
         for nudge in (False, True):

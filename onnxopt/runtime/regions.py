@@ -22,14 +22,15 @@ class RegionCheck:
         """What is wrong with the patch, if anything."""
         model = self.trace.model
         nodes = [*patch.consumed, *patch.nodes, *filter(None, (v.producer() for v in patch.replacements))]
-        problem = None
+        problem, moved = None, list(patch.replacements)
         if not is_exact or runs_unknown_op(model, nodes) or draws_noise(model, nodes):
             self.unchecked += 1
         elif patch.replacements:  # Otherwise it only removes what nothing reads.
             problem = self._compare(patch)
+            moved = [old for old, new in patch.replacements.items() if not self.trace.are_identical(old, new)]
         if problem is None:
             # Both sides of a later patch must start from the same numbers, to the last bit.
-            self.trace.forget_after(patch.replacements)
+            self.trace.forget_after(moved)
         return problem
 
     def _compare(self, patch: Patch) -> str | None:

@@ -48,11 +48,9 @@ def require_supported(runtime: Runtime, source: Source, model: Model) -> None:
 
 def require_valid(runtime: Runtime, source: Source, model: Model) -> None:
     """For a model that did not run. It is invalid if the runtime will not load it, and ONNX agrees."""
-    try:
-        with runtime.session(runnable(source), optimized=False):
-            return
-    except RunFailed as failure:
-        refusal = str(failure)
+    if (failure := runtime.failure(runnable(source), [], optimized=False)) is None:
+        return
+    refusal = str(failure)
     if not _LACKS_AN_OP.search(refusal) and not _passes_checker(model):
         raise BadInput(f"{source.label} is not a valid ONNX model: {refusal.rstrip('.')}. Export it again.")
 

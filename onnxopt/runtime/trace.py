@@ -14,7 +14,17 @@ from onnxopt.graph.calls import runs_unknown_op
 from onnxopt.graph.cut import Cut, cut_out
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import given_inputs, input_at, kind, operand, owner, upstream
-from onnxopt.graph.values import Dim, all_readers, dims, graph_of, is_constant, name_of, readers, stored_bytes
+from onnxopt.graph.values import (
+    Dim,
+    all_readers,
+    constant,
+    dims,
+    graph_of,
+    is_constant,
+    name_of,
+    readers,
+    stored_bytes,
+)
 from onnxopt.runtime.generate import generate
 from onnxopt.runtime.process import Feed, Runtime
 
@@ -48,6 +58,13 @@ class Trace:
     @property
     def has_run(self) -> bool:
         return bool(self._data)
+
+    def are_identical(self, *values: Value) -> bool:
+        """Whether both are known to hold the same bits."""
+        a, b = (constant(value) if is_constant(value) else self._data.get(value) for value in values)
+        if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
+            return False
+        return (a.dtype, a.shape) == (b.dtype, b.shape) and a.tobytes() == b.tobytes()
 
     def forget_after(self, values: Iterable[Value]) -> None:
         """Drop what was computed from values that are about to be replaced, in the patch's own nodes too."""

@@ -13,7 +13,7 @@ _PASSES = (("pad_channels", 0.2), (None, 0.4), ("fast_convolution", 0.85), ("con
 
 
 def passes(driver: Driver) -> Iterator[tuple[list[Rule], float]]:
-    choices = [rule for rule in driver.rules if rule.stage is Stage.CHOICE]
+    choices = driver.rules_of(Stage.CHOICE)
     named = dict(_PASSES)
     for name, end in _PASSES:
         yield (
@@ -24,13 +24,16 @@ def passes(driver: Driver) -> Iterator[tuple[list[Rule], float]]:
 
 def apply_pass(driver: Driver, rules: list[Rule], chosen: Mapping[str, str]) -> None:
     """Apply the variants that are chosen by id, and tidy up round them."""
-    before = len(driver.journal.rewrites)
-    driver.run_rules(rules, lambda site: chosen.get(site.id))
-    if len(driver.journal.rewrites) > before:
-        driver.run(Stage.SIMPLIFY, Stage.RESTRUCTURE, Stage.RUNTIME)
+    stages = Stage.SIMPLIFY, Stage.RESTRUCTURE, Stage.RUNTIME
+    driver.run_and_tidy(rules, *stages, choose=lambda site: chosen.get(site.id))
 
 
 def apply_all(driver: Driver, chosen: Mapping[str, str]) -> None:
     if chosen:
         for rules, _ in passes(driver):
             apply_pass(driver, rules, chosen)
+
+
+def fuse(driver: Driver) -> None:
+    """What follows the choices. A fused Conv can bring the blocked layout to nodes that had none."""
+    driver.run_and_tidy(driver.rules_of(Stage.RUNTIME, Stage.FUSE), Stage.SIMPLIFY)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnx_ir import Node, Value
@@ -21,7 +22,7 @@ from onnxopt.rewrite.site import Proposal, Site
 from onnxopt.rules.conv.common import SAMPLE_SHAPE
 from onnxopt.runtime.compare import Tolerance, worst
 from onnxopt.runtime.process import Feed, RunFailed, Runnable
-from onnxopt.runtime.timing import race
+from onnxopt.runtime.timing import Race, race
 from onnxopt.runtime.trace import Trace
 from onnxopt.tuner.plan import ORIGINAL, UNTIMED
 
@@ -91,8 +92,11 @@ class Survey:
             rules, lambda site: sites.append(site) if site.graph is self._driver.model.graph else None
         )
         found = [candidate for site in sites if (candidate := self._candidate(site))]
-        least = _LEAST_SHARE * self._work(list(self._driver.model.graph)) if found else 0
-        return sorted((each for each in found if each.work >= least), key=lambda each: -each.work)
+        return sorted((each for each in found if each.work >= self._least_work), key=lambda each: -each.work)
+
+    @functools.cached_property
+    def _least_work(self) -> float:
+        return _LEAST_SHARE * self._work(list(self._driver.model.graph))
 
     def measure(self, candidates: Sequence[Candidate], deadline: float) -> None:
         """The costliest is timed even if the deadline has passed."""
@@ -144,7 +148,7 @@ class Survey:
         return total
 
     def _time(self, candidate: Candidate) -> Measurement:
-        runtime, wanted = self._trace.runtime, self._trace.data(candidate.results)
+        wanted = self._trace.data(candidate.results)
         entrants = {ORIGINAL: self._entrant(candidate.nodes, candidate.results)}
         added = {}
         for variant, proposal in _proposals(candidate.site):
@@ -153,16 +157,12 @@ class Survey:
                 proposal.patch.nodes, list(proposal.patch.replacements.values())
             )
         try:
-            times = race(
-                runtime,
-                list(entrants.values()),
-                self._threads,
-                seconds=0.06 * len(entrants),
-                rounds=(2, 15),
-                outputs=True,
-            )
+            times = self._race(entrants)
         except RunFailed as failure:
-            return Measurement(reason=f"it does not run: {failure}")
+            entrants = {name: each for name, each in entrants.items() if self._runs(*each)}
+            if ORIGINAL not in entrants or not 1 < len(entrants) <= len(added):
+                return Measurement(reason=f"it does not run: {failure}")
+            times = self._race(entrants)
         milliseconds = {name: times.milliseconds(index).low for index, name in enumerate(entrants)}
         errors = {
             name: worst(
@@ -170,13 +170,22 @@ class Survey:
             ).error
             for name, outputs in zip(entrants, times.outputs, strict=True)
         }
-        exact = [name for name in added if errors[name] <= max(_MOST_ERROR, 2 * errors[ORIGINAL])]
+        exact = [
+            name for name in added if errors.get(name, math.inf) <= max(_MOST_ERROR, 2 * errors[ORIGINAL])
+        ]
         if not exact:
             return Measurement(milliseconds, reason="it is not exact enough on this input")
         best = min(
             exact, key=lambda name: milliseconds[name] * _PRICE_OF_ERROR ** (errors[name] > _MOST_ERROR / 4)
         )
         return Measurement(milliseconds, best, added[best])
+
+    def _race(self, entrants: Mapping[str, tuple[Runnable, Feed]]) -> Race:
+        models, seconds = list(entrants.values()), 0.06 * len(entrants)
+        return race(self._trace.runtime, models, self._threads, seconds=seconds, rounds=(2, 15), outputs=True)
+
+    def _runs(self, model: Runnable, feed: Feed) -> bool:
+        return self._trace.runtime.failure(model, [feed], optimized=True) is None
 
     def _entrant(self, nodes: Sequence[Node], results: Sequence[Value]) -> tuple[Runnable, Feed]:
         cut = cut_out(self._driver.model, nodes, results)

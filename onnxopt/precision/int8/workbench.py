@@ -14,7 +14,7 @@ from onnxopt.job import Job
 from onnxopt.rewrite import Rule, Stage
 from onnxopt.rewrite.driver import Driver
 from onnxopt.snapshot import Snapshot
-from onnxopt.tuner.passes import apply_all
+from onnxopt.tuner.passes import apply_all, fuse
 from onnxopt.tuner.plan import Decision
 from onnxopt.tuner.tuner import Tuner
 
@@ -59,4 +59,4 @@ class Workbench:
         driver.run(Stage.SIMPLIFY)
         if self.job.options.for_onnxruntime:
             apply_all(driver, {decision.id: decision.chosen or "" for decision in self.fp32_choices})
-            driver.run(Stage.FUSE)
+            fuse(driver)
