@@ -36,7 +36,7 @@ _NEW_OPS = {
     "1.32": "GatedDeltaNet GatherPacked MoEGroupRouter VarlenCausalConvWithState",
 }
 _SINCE = {op: release for release, ops in _NEW_OPS.items() for op in ops.split()}
-_FUSED_HARD_SWISH = "1.30"
+_EIGHT_BIT_BLOCKS, _FUSED_HARD_SWISH = "1.22", "1.30"
 
 
 def oldest_runtime(model: Model) -> str | None:
@@ -52,4 +52,6 @@ def oldest_runtime(model: Model) -> str | None:
 def _since(node: Node) -> str:
     if operand(node, "activation") == "HardSwish":
         return _FUSED_HARD_SWISH
+    if node.op_type == "MatMulNBits" and operand(node, "bits") == 8:
+        return _EIGHT_BIT_BLOCKS
     return _SINCE.get(node.op_type, OLDEST)

@@ -122,6 +122,7 @@ def test_a_branch_is_not_counted_twice():
         ("Neg(x)", {"opset": 23}, "1.23"),
         ("Neg(x)", {"domains": {"ai.onnx.ml": 99}}, None),
         ("com.microsoft.UnfoldTensor<size=1>(x)", {"domains": {"com.microsoft": 1}}, "1.20"),
+        ("com.microsoft.MatMulNBits<bits=8>(x, x, x)", {"domains": {"com.microsoft": 1}}, "1.22"),
         ('com.microsoft.FusedConv<activation="HardSwish">(x, x)', {"domains": {"com.microsoft": 1}}, "1.30"),
     ],
 )

@@ -55,6 +55,8 @@ def input_noise(layer: Layer, patches: Array, coding: Coding) -> float:
 
 
 class Conv(Unit):
+    forms = (Form.STATIC,)
+
     def __init__(
         self, layer: Layer, calibration: Calibration, codings: Mapping[Value, Coding], per_channel: bool
     ) -> None:
@@ -67,8 +69,11 @@ class Conv(Unit):
         # Noise goes in before the Relu, which lets only a share of it through.
         open_share = max(np.count_nonzero(results) / results.size, 0.05)
         own = output_noise(self._made, self._output) / open_share
-        self.noise = {Form.STATIC: input_noise(layer, self._patches, self._input) + own}
+        self._noise = input_noise(layer, self._patches, self._input) + own
         self.power = float(np.square(results).mean()) / open_share
+
+    def noise(self, form: Form) -> float:
+        return self._noise
 
     def result_shape(self, layer: Layer, sample: int) -> tuple[int, ...]:
         return self._made.shapes[sample]
@@ -89,7 +94,9 @@ class Conv(Unit):
         scale = rounded.scale.ravel()
         return _stored(layer, rounded), scale, np.rint(bias / scale / self._input.grid.scale).astype(np.int32)
 
-    def build(self, g: Builder, layers: Sequence[Layer], form: Form) -> dict[Value, Value]:
+    def build(
+        self, g: Builder, layers: Sequence[Layer], form: Form, *, mock: bool = False
+    ) -> dict[Value, Value]:
         (layer,), (weights, scale, bias) = layers, self._numbers
         before, after, x = self._input.grid, self._output.grid, self._input.encode(g, layers[0].x)
         if g.options.for_onnxruntime:

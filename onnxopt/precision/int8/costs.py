@@ -70,7 +70,7 @@ def estimated_costs(survey: Survey) -> Costs:
         return saved if isinstance(unit, Conv) else saved - _PASSES[form] * _PER_ELEMENT * _input_size(unit)
 
     gains = {
-        unit: {form: gain(unit, form) for form in unit.noise if form in _PASSES} for unit in survey.units
+        unit: {form: gain(unit, form) for form in unit.forms if form in _PASSES} for unit in survey.units
     }
     return Costs(survey, gains, _PER_ELEMENT)
 
@@ -118,7 +118,7 @@ def _shape_of(unit: Unit) -> Hashable:
 
 
 def _time_dense(bench: Workbench, unit: Unit) -> dict[Form, float]:
-    job, forms = bench.job, list(unit.noise)
+    job, forms = bench.job, unit.forms
     times = race(job.runtime, _entrants(bench, unit, forms), job.options.threads, seconds=0.2, rounds=(5, 40))
     # Whatever disturbs a short run only adds to it.
     fp32, *others = (1000 * min(column) for column in zip(*times.rounds, strict=True))
@@ -143,7 +143,7 @@ def _entrants(bench: Workbench, unit: Unit, forms: Sequence[Form]) -> list[tuple
     """The unit cut out, in fp32 and then in each form."""
     g = Builder(bench.original.context, bench.original.model.graph, None)
     try:
-        patches = [unit.build(g, unit.layers, form) for form in forms]
+        patches = [unit.build(g, unit.layers, form, mock=True) for form in forms]
         own = {layer.node for layer in unit.layers}
         own |= {node for value in patches[0] if (node := value.producer())}
         sides = [list(patches[0]), *(list(patch.values()) for patch in patches)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from onnx_ir import Value
@@ -42,49 +42,50 @@ class Dense(Unit):
     ) -> None:
         super().__init__(layers, seen)
         self._headroom, self._per_channel = headroom, per_channel
-        self._rounded = functools.cache(self._round)
+        # Only the forms that turn out to be faster are worked out.
+        self._rounded, self._fitted = functools.cache(self._round), functools.cache(self._fit)
         rows = seen.rows
         self._mean, self._rows = rows.mean(0), some(rows)
         self._loudest = rows[np.argsort(np.abs(rows).max(1))[-SOME // 4 :]]
         self._weights = some(np.concatenate([some(layer.matrix().T) for layer in layers]))
         self._results = self._rows @ self._weights.T
         self.power = self._mean_square(self._results)
-        offered = [form for form in forms if can_rotate(layers[0]) or not form.rotates]
-        self._smoothings = {form: self._best_smoothing(form) for form in offered}
-        self.noise = {form: self._estimate(form, self._smoothings[form]) for form in offered}
+        self.forms = [form for form in forms if can_rotate(layers[0]) or not form.rotates]
+
+    def noise(self, form: Form) -> float:
+        return self._fitted(form)[0]
 
     def result_shape(self, layer: Layer, sample: int) -> tuple[int, ...]:
         return (*self.seen.shapes[sample][:-1], layer.out_channels)
 
-    def _best_smoothing(self, form: Form) -> Smoothing:
+    def _fit(self, form: Form) -> tuple[float, Smoothing]:
+        """The best smoothing, and the noise that it leaves."""
+
+        def best(tried: Iterable[Smoothing]) -> tuple[float, Smoothing]:
+            return min(((self._estimate(form, each), each) for each in tried), key=lambda pair: pair[0])
+
         zeros, largest = np.zeros_like(self._mean), np.abs(self._weights).max(0)
         if form in _UNSMOOTHED:
-            return Smoothing(zeros, zeros + 1)
+            return best([Smoothing(zeros, zeros + 1)])
         # Channels of one sign would all add up in the first channel of a rotated block.
         signs = (
             np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(zeros)) if form.rotates else 1
         )
 
         if self.seen.count < _LEAST_ROWS * len(zeros):
-            return Smoothing(zeros, zeros + signs, form.rotates)
+            return best([Smoothing(zeros, zeros + signs, form.rotates)])
 
         # With one scale for all tokens, a raised channel that turns loud coarsens them all.
         floor = Balance.floor if form.is_per_token else 1.0
 
-        def best(centre: Array) -> tuple[float, Smoothing]:
-            balances = (
-                Balance(self.seen.peaks - centre, largest, strength, floor) for strength in _STRENGTHS
-            )
-            tried = (
-                Smoothing(
-                    centre, signs * each.divisors, form.rotates, each.overshoot if form is Form.STATIC else 1
-                )
-                for each in balances
-            )
-            return min(((self._estimate(form, each), each) for each in tried), key=lambda pair: pair[0])
+        def around(centre: Array) -> Iterator[Smoothing]:
+            for strength in _STRENGTHS:
+                balance = Balance(self.seen.peaks - centre, largest, strength, floor)
+                room = balance.overshoot if form is Form.STATIC else 1
+                yield Smoothing(centre, signs * balance.divisors, form.rotates, room)
 
-        (scaled_noise, scaled), (centred_noise, centred) = best(zeros), best(self._mean)
-        return centred if centred_noise < _WORTH_A_PASS * scaled_noise else scaled
+        scaled, centred = best(around(zeros)), best(around(self._mean))
+        return centred if centred[0] < _WORTH_A_PASS * scaled[0] else scaled
 
     def _estimate(self, form: Form, smoothing: Smoothing) -> float:
         rows, weights = smoothing.rows(self._rows), smoothing.weights(self._weights)
@@ -119,13 +120,15 @@ class Dense(Unit):
 
     def _round(self, index: int, form: Form) -> tuple[Rounded, Array]:
         """A layer's weights, and the bias that makes up for the centring and for their mean error."""
-        exact, smoothing = self.layers[index].matrix().T, self._smoothings[form]
+        exact, smoothing = self.layers[index].matrix().T, self._fitted(form)[1]
         weights, rows = smoothing.weights(exact), smoothing.rows(self.seen.rows)
         rounded = round_weights(weights[None], rows[None], per_channel=self._per_channel)
         return rounded, exact @ smoothing.centre + (weights - rounded.values[0]) @ rows.mean(0)
 
-    def build(self, g: Builder, layers: Sequence[Layer], form: Form) -> dict[Value, Value]:
-        smoothing = self._smoothings[form]
+    def build(
+        self, g: Builder, layers: Sequence[Layer], form: Form, *, mock: bool = False
+    ) -> dict[Value, Value]:
+        smoothing = self._fitted(form)[1]
         x = layers[0].x if form in _UNSMOOTHED else smoothing.build(g, layers)
         operands = _quantized(g, x, form, self._grid(form, smoothing))
         replacements = {}
@@ -134,11 +137,18 @@ class Dense(Unit):
             if form is Form.BLOCKS:
                 replacements[result] = _blockwise(g, x, layer, bias)
             else:
-                rounded, correction = self._rounded(index, form)
+                rounded, correction = _mock(layer) if mock else self._rounded(index, form)
                 replacements[result] = _product(
                     g, operands, form, rounded, bias + correction.astype(np.float32)
                 )
         return replacements
+
+
+def _mock(layer: Layer) -> tuple[Rounded, Array]:
+    ones = np.ones((1, layer.out_channels, 1), np.float32)
+    return Rounded(
+        np.ones((1, layer.in_channels, layer.out_channels), np.int8).swapaxes(1, 2), ones
+    ), ones.ravel()
 
 
 def _with_bias(layer: Layer) -> tuple[Value, Array]:
@@ -175,8 +185,9 @@ def _product(
     if form is Form.STATIC:
         product = g.op("MatMul", g.op("DequantizeLinear", *operands), stored_as(g, weights, scale, axis=1))
         return g.op("Add", product, bias)
-    if form.is_per_token:  # The kernel would scale its own bias by the tokens' steps too.
-        return g.op("Add", g.op(_PRODUCT, integers, weights, step, scale, zero), bias)
+    if form.is_per_token:  # The kernel of older runtimes takes only one step.
+        product = g.op(_PRODUCT, integers, weights, np.ones((), np.float32), scale, zero)
+        return g.op("Add", g.op("Mul", product, step), bias)
     return g.op(_PRODUCT, integers, weights, step, scale, zero, None, bias)
 
 

@@ -81,7 +81,7 @@ def _layers(survey: Survey, search: Search, chosen: Assignment, budget: float) -
     costly -= {unit for point in search.points if point.needs <= budget for unit in point.assignment}
     for unit in survey.units:
         if (form := chosen.get(unit)) is not None:
-            error = math.sqrt(search.sensitivities[unit] * unit.noise[form])
+            error = math.sqrt(search.sensitivities[unit] * unit.noise(form))
             text = f"int8: {form}"
             data = {"form": form.name.lower(), "error": error, "saved_ms": search.costs.gains[unit].get(form)}
         else:

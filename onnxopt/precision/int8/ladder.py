@@ -29,7 +29,7 @@ def ladder(costs: Costs, sensitivities: Mapping[Unit, float]) -> list[Rung]:
     forms = {unit: found for unit in sensitivities if (found := _worthwhile(unit, costs.gains[unit]))}
 
     def square(unit: Unit, form: Form | None) -> float:
-        return 0.0 if form is None else sensitivities[unit] * unit.noise[form]
+        return 0.0 if form is None else sensitivities[unit] * unit.noise(form)
 
     def rung(assignment: Assignment) -> Rung:
         kept, saving = costs.pruned(assignment)
@@ -76,7 +76,7 @@ def _worthwhile(unit: Unit, gains: Mapping[Form, float]) -> list[Form]:
     if isinstance(unit, Conv):  # One that gains nothing may still hold its region together.
         return list(gains)
     found: list[Form] = []
-    for form in sorted(gains, key=unit.noise.__getitem__):
+    for form in sorted((form for form, gain in gains.items() if gain > 0), key=unit.noise):
         if _AS_FAST * gains[form] > (gains[found[-1]] if found else 0):
             found.append(form)
     return found[::-1]

@@ -20,7 +20,7 @@ def replay(path: Path, survey: Survey, search: Search, budget: float) -> Point |
         assignment = {
             unit: Form[forms[unit.name].upper()] for unit in survey.units if forms[unit.name] != "fp32"
         }
-        if any(form not in unit.noise for unit, form in assignment.items()):
+        if any(form not in unit.forms for unit, form in assignment.items()):
             raise ValueError("a form of another target")
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise BadInput(

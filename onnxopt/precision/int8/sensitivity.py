@@ -78,7 +78,7 @@ def measured_sensitivities(
 
 
 def _level(unit: Unit) -> float:
-    return min(unit.noise.values())
+    return min(map(unit.noise, unit.forms))
 
 
 def _noise(rng: np.random.Generator, shape: tuple[int, ...], axis: int, mean_square: float) -> Array:

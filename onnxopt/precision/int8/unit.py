@@ -38,8 +38,8 @@ class Form(enum.StrEnum):
 
 
 class Unit(abc.ABC):
-    # The mean square of the error that each form causes in the layers' results, and of those results.
-    noise: dict[Form, float]
+    forms: Sequence[Form]
+    # The mean square of the layers' results.
     power: float
 
     def __init__(self, layers: Sequence[Layer], seen: Activation) -> None:
@@ -47,11 +47,20 @@ class Unit(abc.ABC):
         self.name = name_of(layers[0].node)
 
     @abc.abstractmethod
+    def noise(self, form: Form) -> float:
+        """The mean square of the error that the form causes in the layers' results."""
+
+    @abc.abstractmethod
     def result_shape(self, layer: Layer, sample: int) -> tuple[int, ...]: ...
 
     @abc.abstractmethod
-    def build(self, g: Builder, layers: Sequence[Layer], form: Form) -> dict[Value, Value]:
-        """The replacements for `layers`, which are this unit's in some copy of the model."""
+    def build(
+        self, g: Builder, layers: Sequence[Layer], form: Form, *, mock: bool = False
+    ) -> dict[Value, Value]:
+        """The replacements for `layers`, which are this unit's in some copy of the model.
+
+        A `mock` is only to be timed, so its weights may be any.
+        """
 
 
 # A unit that is left out stays in fp32.
@@ -59,4 +68,5 @@ Assignment: TypeAlias = dict[Unit, Form]
 
 
 def some(array: Array, axis: int = 0) -> Array:
-    return array.take(np.linspace(0, array.shape[axis] - 1, min(SOME, array.shape[axis])).astype(int), axis)
+    picks = np.linspace(0, array.shape[axis] - 1, min(SOME, array.shape[axis])).astype(int)
+    return array[(slice(None),) * axis + (picks,)]  # `take` would first copy a transposed matrix whole.
