@@ -24,6 +24,7 @@ class Dynamic:
 DYNAMIC: Final = Dynamic()
 # Attributes that changed their name when they became inputs.
 _OLD_NAMES = {"constant_value": "value", "K": "k"}
+_SINGLE = onnx.defs.OpSchema.FormalParameterOption.Single
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 
@@ -33,6 +34,7 @@ class Signature:
 
     schema: onnx.defs.OpSchema
     inputs: tuple[str, ...]
+    required_inputs: dict[int, str]
     input_types: tuple[str, ...]
     output_types: tuple[str, ...]
     defaults: dict[str, Any]
@@ -64,6 +66,7 @@ def signature(domain: str, op_type: str, version: int | None) -> Signature | Non
     return Signature(
         schema,
         tuple(formal.name for formal in schema.inputs),
+        {index: formal.name for index, formal in enumerate(schema.inputs) if formal.option == _SINGLE},
         tuple(formal.type_str for formal in schema.inputs),
         tuple(formal.type_str for formal in schema.outputs),
         {

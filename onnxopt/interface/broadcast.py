@@ -132,7 +132,8 @@ def _batch(shared: Sequence[Value], others: Sequence[Value], given: int | None) 
             places = [(name_of(value), 0) for value in others if static_dim(value, 0) is None][:1]
         if places:
             return places
-    sizes = {static_dim(value, 0) for value in others}
+    # Beside a dynamic batch, an input of one row may well be a setting.
+    sizes = {static_dim(value, 0) for value in others} - (set() if lengths else {1})
     if given is None and len(likely := sizes & lengths or sizes) == 1:
         given = likely.pop()
     if not given:

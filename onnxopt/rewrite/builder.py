@@ -147,6 +147,9 @@ def _require_fit(known: Signature, inputs: Sequence[Value | None], attributes: I
         dtype = value.dtype if value is not None and is_tensor(value) else None
         if dtype is not None and not known.admits(known.input_type(index), dtype):
             raise Unavailable(f"{known.schema.name} does not take {dtype.name.lower()} at this opset")
+    for index, name in known.required_inputs.items():
+        if index >= len(inputs) or inputs[index] is None:
+            raise Unavailable(f"{known.schema.name} needs its input {name} at this opset")
     if unknown := [name for name in attributes if name not in known.attribute_types]:
         raise Unavailable(f"{known.schema.name} has no {unknown[0]} at this opset")
 

@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx_ir import AttributeType, Node, Value
 
 from onnxopt.graph.nodes import DYNAMIC, Signature, input_at, operand, signature, signature_of
 from onnxopt.graph.values import decided, is_tensor, rank
 from onnxopt.rewrite import Builder, Declined, Outcome
 
-_REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 # The opset in which an attribute gained a value.
 _YOUNG_VALUES = {("mode", "wrap"): 19, ("reduction", "max"): 18, ("reduction", "min"): 18}
 _NEGATIVE_AXES = 11
@@ -53,9 +51,6 @@ def respelled(
         return Declined("it has fewer outputs there")
     result = g.node(op_type, *inputs, outputs=len(node.outputs), **operands)
     result.meta["like"] = node
-    for index, formal in enumerate(new.schema.inputs):
-        if formal.option == _REQUIRED and input_at(result, index) is None:
-            return Declined(f"it needs its input {formal.name} there")
     pairs = list(zip(node.outputs, result.outputs, strict=True))
     for before, after in pairs:
         after.name, after.type = (None if before.name else ""), after.type or before.type

@@ -20,7 +20,7 @@ def skip_norm(g: Builder, core: Node) -> Outcome:
         if norm.axes != (count - 1,) or (parameters := norm.parameters(norm.axes)) is None:
             continue
         scale, shift = (array.astype(np.float32) for array in parameters)
-        if shift.any() and not norm.is_centred:
+        if norm.epsilon < 0 or (shift.any() and not norm.is_centred):
             continue
         x, skip, biased = _terms(add)
         if not dims(x) == dims(skip) == dims(norm.x):
