@@ -4,7 +4,7 @@ READY := .venv/.ready
 # ONNX Runtime would otherwise report each session to its makers.
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test test-long faults lint docs corpus bench
+.PHONY: demo test test-long test-oldest faults lint docs corpus bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -21,10 +21,14 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest -q -rs -n auto
+	$(BIN)/pytest -q -rs -n auto --every-rule
 
 test-long: $(READY)
-	ONNXOPT_TEST_EFFORT=10 $(BIN)/pytest -q -n auto -rP tests/equivalence tests/rules
+	ONNXOPT_TEST_EFFORT=10 $(BIN)/pytest -q -n auto -rP --every-rule tests/equivalence tests/rules
+
+test-oldest: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .cache/oldest onnxruntime==1.23.0
+	PYTHONPATH=$(CURDIR)/.cache/oldest $(BIN)/pytest -q -rs -n auto --ignore tests/project
 
 faults: $(READY)
 	$(BIN)/python -m scripts.plant_faults $(ARGS)

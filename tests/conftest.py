@@ -15,23 +15,33 @@ def pytest_runtest_call(item):
     from tests.equivalence import mutants, properties
 
     kit.CHECKED.clear()
-    properties.FIRED.clear()
+    known = set(properties.FIRED)
     result = yield
-    for proto, settings in kit.CHECKED[:2]:
+    for index, (proto, rules, settings) in enumerate(kit.CHECKED):
         if settings["sizes"]:
-            mutants.check_mutants(proto, properties.EFFORT, **settings)
-    item.user_properties.append(("fired", sorted(properties.FIRED)))
+            mutants.check_mutants(
+                proto, properties.EFFORT * (index < 2 * properties.EFFORT), rules, **settings
+            )
+    item.user_properties.append(("fired", sorted(properties.FIRED - known)))
     return result
 
 
-def pytest_terminal_summary(terminalreporter):
+def pytest_addoption(parser):
+    parser.addoption("--every-rule", action="store_true", help="Fail if a rule fires on no generated graph.")
+
+
+def pytest_sessionfinish(session):
     from onnxopt.rules import catalog
 
-    reports = terminalreporter.stats.get("passed", ())
+    terminal = session.config.pluginmanager.get_plugin("terminalreporter")
+    if not session.config.getoption("--every-rule") or hasattr(session.config, "workerinput"):
+        return
+    reports = terminal.stats.get("passed", ())
     fired = {rule for report in reports for rule in dict(report.user_properties).get("fired", ())}
     idle = [rule.name for rule in catalog() if rule.name not in fired]
-    if len(idle) < len(fired):
-        terminalreporter.write_line(
-            f"Rules that fired on generated graphs: {len(catalog()) - len(idle)} of {len(catalog())}"
-        )
-        terminalreporter.write_line(f"Rules that did not: {', '.join(idle) or 'none'}")
+    terminal.write_line(
+        f"\nRules that fired on generated graphs: {len(catalog()) - len(idle)} of {len(catalog())}"
+    )
+    if idle:
+        terminal.write_line(f"These did not: {', '.join(idle)}", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

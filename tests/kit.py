@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime as ort
+import pytest
 from onnx import helper, numpy_helper
 
 from onnxopt.graph.protos import graphs
@@ -25,6 +26,16 @@ RUNTIME = Runtime()
 atexit.register(RUNTIME.stop)
 # What `check` has passed in the running test, for conftest.py to make mutants of.
 CHECKED = []
+IS_OLDEST_RUNTIME = ort.__version__.startswith("1.23.")
+
+
+def not_on_the_oldest_runtime(reason):
+    return pytest.mark.skipif(IS_OLDEST_RUNTIME, reason=f"onnxruntime 1.23 {reason}")
+
+
+def is_sound(feed):
+    """On empty tensors, the oldest runtime's reductions give wrong dims, and its attention crashes."""
+    return not IS_OLDEST_RUNTIME or all(getattr(data, "size", 1) for data in feed.values())
 
 
 def weights(*shape, scale=0.4, seed=0):
@@ -112,6 +123,12 @@ class Rewritten:
         return [rewrite.rule for rewrite in self.journal.rewrites]
 
     @property
+    def fired(self):
+        """The rules that changed the graph, and the one that only reports."""
+        has_counted = any(topic == "zero weights" for topic, _ in self.journal.findings)
+        return {*self.rules, *["count_zero_weights"] * has_counted}
+
+    @property
     def reasons(self):
         return " | ".join(refusal.reason for refusal in self.journal.refusals.values())
 
@@ -164,9 +181,9 @@ def check(
     assert list(after.proto.graph.output) == list(before.graph.output)
     assert before.ir_version < 4 or list(after.proto.graph.input) == list(before.graph.input)
     for seed, size in enumerate(sizes):
-        feed = feed_for(before, size, seed)
-        assert_same(run(before, feed), run(after.proto, feed), tolerance)
+        if is_sound(feed := feed_for(before, size, seed)):
+            assert_same(run(before, feed), run(after.proto, feed), tolerance)
     assert becomes is None or after.ops == becomes
     assert declines is None or declines in after.reasons
-    CHECKED.append((before, {"sizes": sizes, "choose": choose, **settings}))
+    CHECKED.append((before, after.fired, {"sizes": sizes, "choose": choose, **settings}))
     return after

@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxopt import BadInput
 from onnxopt.graph.protos import all_nodes, graphs
 from tests import kit
-from tests.equivalence.properties import accepted, assert_equivalent, is_valid
+from tests.equivalence.properties import FIRED, LONG_EFFORT, accepted, assert_equivalent, is_valid
 
 
 def inner_values(proto):
@@ -141,11 +141,15 @@ MUTATIONS = [expose, share, capture, free_a_dim, fix_a_dim, change_float_type, c
 MUTATIONS += [change_an_attribute, change_a_constant] * 3
 
 
-def mutant(proto, rng):
+# These leave the rule its pattern.
+MILD = [free_a_dim, fix_a_dim, change_opset]
+
+
+def mutant(proto, rng, mutations):
     copy = onnx.ModelProto.FromString(proto.SerializeToString())
     for info in copy.graph.output:
         forget_sizes(info)
-    for mutation in rng.choices(MUTATIONS, k=rng.choice([1, 1, 2, 3])):
+    for mutation in rng.choices(mutations, k=rng.choice([1, 1, 2, 3])):
         # A mutation may find nothing to change, or an op that has no form at the new opset.
         with (
             contextlib.suppress(
@@ -163,12 +167,41 @@ def mutant(proto, rng):
     return copy
 
 
-def check_mutants(proto, count, *, sizes, **settings):
-    for number in range(count):
+def has_fitting_dims(proto, feed):
+    fixed = onnx.ModelProto.FromString(proto.SerializeToString())
+    for info in (info for info in fixed.graph.input if info.name in feed):
+        for dim, size in zip(info.type.tensor_type.shape.dim, np.shape(feed[info.name]), strict=False):
+            dim.dim_value = size
+    for axis in (a for node in fixed.graph.node if node.op_type == "Concat" for a in node.attribute):
+        if axis.i < 0 and fixed.opset_import[0].version < 11:  # ONNX infers nothing then.
+            return False
+    fixed.graph.ClearField("value_info")
+    for info in fixed.graph.output:
+        forget_sizes(info)
+    return is_valid(fixed)
+
+
+def is_one_batch(proto, feed, shared):
+    """--broadcast takes an input with a dynamic batch to have as many rows as the others."""
+    firsts = {info.name: dim for info in proto.graph.input for dim in info.type.tensor_type.shape.dim[:1]}
+    batches = {len(feed[name]) for name in firsts if name not in shared}
+    fits = all(firsts[name].dim_value or len(feed[name]) in batches for name in shared)
+    return fits and all(data.size for data in feed.values())
+
+
+def repeating(feed, names):
+    return feed | {name: np.broadcast_to(feed[name][:1], feed[name].shape).copy() for name in names}
+
+
+def check_mutants(proto, count, rules, *, sizes, **settings):
+    """`count` of them, and more while one of the rules has fired on no generated graph."""
+    for number in range(max(count, LONG_EFFORT)):
+        if number >= count and rules <= FIRED:
+            return
         rng = random.Random(
             f"{number} {onnx.printer.to_text(proto.graph.node[-1]) if proto.graph.node else ''} {proto.ByteSize()}"
         )
-        changed = mutant(proto, rng)
+        changed = mutant(proto, rng, MILD if number % 4 == 3 else MUTATIONS)
         freed = {
             dim.dim_param: int(dim.dim_param[3:])
             for info in changed.graph.input
@@ -179,8 +212,10 @@ def check_mutants(proto, count, *, sizes, **settings):
         feeds = [kit.feed_for(changed, freed | size, seed) for seed, size in enumerate([*sizes[:2], *others])]
         if any(node.op_type == "Concat" for node in all_nodes(changed)):
             # The runtime lets an empty input of a Concat have any dims, and then returns stray memory.
-            feeds = [feed for feed in feeds if len({data.size == 0 for data in feed.values()}) < 2]
+            feeds = [feed for feed in feeds if has_fitting_dims(changed, feed)]
+        if shared := settings.get("broadcast"):
+            feeds = [repeating(feed, shared) for feed in feeds if is_one_batch(changed, feed, shared)]
         if is_valid(changed) and (trials := accepted(changed, feeds)):
             # An option may rightly refuse a mutant, as --opset does one with no form at that opset.
-            with contextlib.suppress(*[BadInput] * ("opset" in settings)):
+            with contextlib.suppress(*[BadInput] * bool({"opset", "broadcast"} & set(settings))):
                 assert_equivalent(changed, trials, **settings)

@@ -10,14 +10,15 @@ from tests import kit
 
 # `make test-long` raises this: it multiplies the number of random graphs, and runs all of ONNX's cases.
 EFFORT = int(os.environ.get("ONNXOPT_TEST_EFFORT", "1"))
-# The rules that have fired under `assert_equivalent` in the running test.
+LONG_EFFORT = 10
+# The rules that have fired under `assert_equivalent` in this process.
 FIRED = set()
 
 
 def outputs_of(proto, feed):
     """In the child process: a random graph may crash the runtime."""
     with kit.RUNTIME.session(Runnable(proto.SerializeToString()), optimized=False, threads=1) as session:
-        results = session.run(feed, timeout=20)
+        results = session.run(feed, timeout=10)
     return [results[info.name] for info in proto.graph.output]
 
 
@@ -32,7 +33,7 @@ def is_valid(proto):
 def accepted(proto, feeds, *, finite_only=True):
     """The feeds that the original runs on, with its results."""
     found = []
-    for feed in feeds:
+    for feed in filter(kit.is_sound, feeds):
         try:
             results = outputs_of(proto, feed)
         except (RunFailed, KeyError):
@@ -46,15 +47,22 @@ def accepted(proto, feeds, *, finite_only=True):
 def assert_equivalent(before, trials, *, tolerance=2e-4, choose=None, **options):
     """Same results with the check off, a valid model, the same interface, and nothing left for a second run."""
     after = kit.rewrite(before, choose=choose, **options)
-    FIRED.update(after.rules)
+    FIRED.update(after.fired)
     try:
         if is_valid(before):
             onnx.checker.check_model(after.proto, full_check=True)
         assert list(after.proto.graph.output) == list(before.graph.output)
-        assert before.ir_version < 4 or list(after.proto.graph.input) == list(before.graph.input)
+        shared = options.get("broadcast", ())
+        rows = {
+            i.name: i.type.tensor_type.shape.dim[0].dim_value
+            for i in after.proto.graph.input
+            if i.name in shared
+        }
+        assert shared or before.ir_version < 4 or list(after.proto.graph.input) == list(before.graph.input)
         for feed, results in trials:
-            kit.assert_same(results, outputs_of(after.proto, feed), tolerance, floor=1e-5)
-        assert choose or kit.rewrite(after.proto, **options).rules == []
+            given = feed | {name: feed[name][:count] for name, count in rows.items()}
+            kit.assert_same(results, outputs_of(after.proto, given), tolerance, floor=1e-5)
+        assert choose or shared or kit.rewrite(after.proto, **options).rules == []
     except Exception as error:
         error.add_note(f"RULES {after.rules} {options}\n{onnx.printer.to_text(_outline(before))}")
         raise

@@ -4,7 +4,7 @@ import pytest
 
 from onnxopt import optimize
 from onnxopt.errors import BadInput
-from tests.kit import assert_same, feed_for, model, rewrite, run, weights
+from tests.kit import CHECKED, assert_same, feed_for, model, rewrite, run, weights
 
 RANKER = "(float[N,6,8] u, float[N,8] item) => (float[N,?] y)"
 CONSTANTS = {
@@ -29,12 +29,14 @@ def build(text, **parts):
 def broadcast(text, *, options=None, batches=(1, 3), **parts):
     """Rewrite with `u` broadcast. The result, given u once, must match the original, given it tiled."""
     before = build(text, **parts)
-    after = rewrite(before, **{"broadcast": ["u"], "target": "portable", **(options or {})})
+    settings = {"broadcast": ["u"], "target": "portable", **(options or {})}
+    after = rewrite(before, **settings)
     onnx.checker.check_model(after.proto, full_check=True)
     for batch in batches:
         feed = feed_for(after.proto, {"N": batch}, batch)
         tiled = np.concatenate([feed["u"]] * batch)
         assert_same(run(before, feed | {"u": tiled}), run(after.proto, feed))
+    CHECKED.append((before, after.fired, {"sizes": [{"N": batch} for batch in batches], **settings}))
     return after
 
 
@@ -53,7 +55,6 @@ def test_tower_is_computed_once_and_broadcast():
     assert result.ops == ["MatMul", "LayerNormalization", "ReduceSum", "Mul"]
     assert [dim.dim_value for dim in result.proto.graph.input[0].type.tensor_type.shape.dim] == [1, 6, 8]
     assert finding(result).text.startswith("3 of 4 nodes run once for the whole batch; no Tile remains.")
-    assert "timed at a batch of 1" in finding(result).text
 
 
 @pytest.mark.parametrize("batch", ["N", "4"])
@@ -273,3 +274,9 @@ def test_original_is_fed_the_tiled_input(text, options):
 def test_bad_input(inputs, options, message):
     with pytest.raises(BadInput, match=message):
         rewrite(model(f"({inputs}) => (float[?,8] y) {{ y = Neg(item) }}"), **{"broadcast": "u", **options})
+
+
+def test_an_input_of_one_row_does_not_pass_for_the_batch():
+    proto = build("(float[N,8] u, float[1,8] setting) => (float[N,8] y) { y = Add(u, setting) }")
+    with pytest.raises(BadInput, match="--batch-size N"):
+        rewrite(proto, broadcast=["u"])

@@ -2,7 +2,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from tests.kit import check, weights
+from tests.kit import check, not_on_the_oldest_runtime, weights
 
 
 def between_convs(body, channels=16, **parts):
@@ -33,6 +33,7 @@ def reorders(proto, folder):
         ("d = Conv(a, u)  b = PRelu(d, k)", {"k": [0.2], "u": weights(16, 16, 1, 1)}, "prelu_with_one_slope"),
     ],
 )
+@not_on_the_oldest_runtime("leaves its blocked layout at more ops")
 def test_repair_keeps_the_layout_unbroken(body, parts, rule, tmp_path):
     result = between_convs(body, **parts)
     assert rule in result.rules

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.kit import check, model, rewrite, weights
+from tests.kit import check, model, not_on_the_oldest_runtime, rewrite, weights
 
 ONLY = {"only": ["cleanup"]}
 END = 2**63 - 1
@@ -140,7 +140,9 @@ def test_constants_fold():
     cleaned("t = Transpose(w)  s = Sin(t)  y = MatMul(x, s)", "MatMul", w=weights(300, 4))
 
 
-@pytest.mark.parametrize("op", ["Div", "Mod", "Mod<fmod=1>", "Mul"])
+@pytest.mark.parametrize(
+    "op", ["Div", "Mod", pytest.param("Mod<fmod=1>", marks=not_on_the_oldest_runtime("rounds it")), "Mul"]
+)
 def test_integers_fold_as_the_runtime_computes_them(op):
     parts = {"a": [-7, 7, 7, 2**62 + 1], "b": [2, -2, 2, 3]}
     cleaned(f"k = {op}(a, b)  y = Add(x, k)", "Add", "int64[N,4] x", "int64[N,4] y", **parts)

@@ -2,7 +2,7 @@ import pytest
 from onnx import helper
 
 from onnxopt.graph.protos import all_nodes
-from tests.kit import check, model, rewrite, weights
+from tests.kit import CHECKED, check, model, rewrite, weights
 
 BOTH = ({"N": 1, "c": True}, {"N": 3, "c": False})
 LOCAL = {"domains": {"local": 1}}
@@ -204,6 +204,7 @@ def test_a_branch_that_gives_gemm_a_vector_can_work():
     )
     text = f"(float[N,4] x) => (float[N,3] y) {{ {nodes}  y = Gemm(a, w) }}"
     assert "If" in check(text, zero=[0], one=[1], w=weights(4, 3)).ops
+    CHECKED.clear()  # With the batch fixed at 1, a mutant would break the standard on every input.
 
 
 def test_a_split_of_width_one_that_drops_its_axis_stays():

@@ -230,3 +230,10 @@ def test_comparison_as_lookup(classes, fires):
 def test_one_hot_as_lookup(values, fires):
     text = "(int64[1,7] ids) => (float[1,7,3] y) { hot = OneHot(ids, depth, values)  y = MatMul(hot, w) }"
     chosen("one_hot_as_lookup", text, depth=4, values=values, w=weights(4, 3), sizes=IDS, fires=fires)
+
+
+def test_upsampling_needs_a_gemm_without_bias():
+    text = "(float[N,3,H,W] x) => (float[N,4,?,?] y) { y = ConvTranspose<strides=[2,2]>(x, w) }"
+    check(
+        text, w=weights(3, 4, 2, 2), opset=9, choose={"upsampling_as_gemm": ""}, declines="needs its input C"
+    )

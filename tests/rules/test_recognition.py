@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.kit import check, rewrite, weights
+from tests.kit import check, not_on_the_oldest_runtime, rewrite, weights
 
 NUMBERS = {"half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "zero": 0.0, "eps": 1e-3, "cubic": 0.044715}
 NUMBERS |= {"root2": 2**0.5, "rroot2": 0.5**0.5, "slope": (2 / np.pi) ** 0.5, "eighth": 0.125, "mhalf": -0.5}
@@ -66,6 +66,7 @@ def test_float64_gelu_stays():
     assert "Tanh" in recognized(TANH["torch"], dtype="double", opset=20, options=ORT).ops
 
 
+@not_on_the_oldest_runtime("has no opset 24")
 def test_silu():
     body = "k = Mul(x, three) s = Sigmoid(k) y = Mul(s, x)"
     recognized(body, opset=24, options=ORT, becomes=["QuickGelu"])
