@@ -100,6 +100,8 @@ class Job:
         )
         # With one row, nothing repeats, and --broadcast has nothing to save.
         samples, needs_batch = self._samples(model), bool(self.options.broadcast)
+        # Only our own exact rewrites are sure to keep the inner values.
+        looks_inside = bool(self.rules) and self.options.precision == "fp32"
         return Reference(
             self.runtime,
             self._original_file,
@@ -108,6 +110,7 @@ class Job:
             self.options.shapes,
             adapter,
             needs_batch=needs_batch,
+            looks_inside=looks_inside,
         )
 
     @functools.cached_property

@@ -85,13 +85,13 @@ class Proof:
                 require_valid(self.job.runtime, self.job.source, original)
         while True:
             attempt, verdict = self._pass_end_to_end(attempt)
-            if verdict.excuse is None:
-                return attempt, Check.end_to_end(verdict)
+            if verdict.excuse is None and verdict.doubt is None:
+                return attempt, Check.of(verdict)
             known = len(self.rollbacks)
             attempt, regions = self._by_region(verdict)
             # After a rollback it is another model, which has yet to be checked as a whole.
             if len(self.rollbacks) == known:
-                return attempt, Check.by_region(regions, verdict.excuse)
+                return attempt, Check.of(verdict, regions)
             attempt = self._redo()
 
     def _pass_end_to_end(self, attempt: Attempt) -> tuple[Attempt, Verdict]:

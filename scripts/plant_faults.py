@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 import click
@@ -16,6 +17,7 @@ from onnxopt.graph.load import load
 from onnxopt.graph.protos import all_nodes, graphs
 from onnxopt.graph.source import Source
 from onnxopt.options import Options
+from onnxopt.rules import catalog
 from onnxopt.runtime.compare import Tolerance
 from scripts.corpus.build import build
 from scripts.manifest import Model, select
@@ -121,26 +123,31 @@ FAULTS: tuple[Fault, ...] = (
 @models_argument
 @click.option("--places", default=3, show_default=True, help="Places to try for each fault in each model.")
 def main(models: list[Model], places: int) -> None:
-    planted: Counter[str] = Counter()
-    caught: Counter[str] = Counter()
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
     for model in models or select(["core"]):
         build(model)
-        with open_job(model.path, Options(), (), silently) as job:
+        with open_job(model.path, Options(), (), silently, catalog()) as job:
+            original = onnx.load(model.path)
             for fault in FAULTS:
-                count = len(list(fault(onnx.load(model.path))))
+                count = len(list(fault(original)))
                 for place in random.Random(0).sample(range(count), min(count, places)):
-                    list(fault(faulty := onnx.load(model.path)))[place]()
-                    source = Source(faulty)
+                    list(fault(faulty := copy.deepcopy(original)))[place]()
+                    source = Source(job.scratch / "faulty.onnx")
+                    onnx.save(faulty, source.given)
                     verdict = job.reference.check(source, load(source), Tolerance())
-                    planted[fault.__name__] += 1
-                    caught[fault.__name__] += verdict.problem is not None
-                    if not verdict.failed:
-                        what = "missed" if verdict.problem is None else "left to the check by region"
+                    outcome = (
+                        "missed"
+                        if (verdict.problem or verdict.doubt) is None
+                        else "sent to the check by region"
+                    )
+                    counts[fault.__name__]["rejected" if verdict.failed else outcome] += 1
+                    if outcome == "missed":
                         click.echo(
-                            f"{model.name}: {fault.__name__} at {place} {what}; error {verdict.error:.1e}"
+                            f"{model.name}: {fault.__name__} at {place} missed; error {verdict.error:.1e}"
                         )
-    for name, count in planted.items():
-        click.echo(f"{name.replace('_', ' ')}: {caught[name]} of {count} caught")
+    for name, outcomes in counts.items():
+        listed = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
+        click.echo(f"{name.replace('_', ' ')}: {listed}")
 
 
 if __name__ == "__main__":

@@ -254,3 +254,12 @@ def test_broadcast_is_timed_at_a_real_batch(optimize_with, shapes, rows):
     text = "(float[N,8] user, float[N,8] item) => (float[N,8] y) { u = Sin(user)  y = Add(u, item) }"
     _, report = optimize_with([], model(text), broadcast=["user"], shapes=shapes)
     assert report.timing.shapes == {"user": (rows, 8), "item": (rows, 8)}
+
+
+def test_a_fault_that_the_outputs_hide_is_caught_inside(optimize_with):
+    text = (
+        "(float[N,8] x) => (float[N,8] y) { s = Softplus(x)  m = MatMul(s, w)  d = Sub(m, far)  y = Relu(d) }"
+    )
+    _, report = optimize_with([softplus_as_relu], model(text, w=weights(8, 8), far=100.0))
+    assert [each.id for each in report.rollbacks] == ["softplus_as_relu@s"]
+    assert report.check.method == "end to end"

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import onnxopt
+from onnxopt.rewrite import Stage, op, rule
 from onnxopt.runtime import timing
 from tests.kit import model, weights
 
@@ -111,3 +112,15 @@ def test_file_that_is_no_plan(tmp_path, text):
     (tmp_path / "plan.json").write_text(text)
     with pytest.raises(onnxopt.BadInput, match="is no plan"):
         optimize(plan=tmp_path / "plan.json")
+
+
+def test_a_variant_that_does_not_load_leaves_the_others_their_chance(clock, monkeypatch):
+    @rule(op("Softplus", "x"), stage=Stage.CHOICE, variants=("broken", "sound"))
+    def planted(g, x, variant):
+        return g.replace(g.op("com.microsoft.NoSuchOp" if variant == "broken" else "Softplus", x))
+
+    monkeypatch.setattr("onnxopt.api.optimizing.catalog", lambda: (planted,))
+    (decision,) = optimize(
+        model("(float[N,48,H,W] x) => (float[N,48,H,W] y) { y = Softplus(x) }")
+    ).report.tuning.decisions
+    assert set(decision.milliseconds) == {"as it is", "sound"}

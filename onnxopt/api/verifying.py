@@ -80,7 +80,7 @@ def verify(
         if verdict.problem is None and verdict.excuse is not None:
             return replace(result, outcome="undecided", problem=verdict.excuse)
         if verdict.problem is None:
-            check = Check.end_to_end(verdict)
+            check = Check.of(verdict)
             if frozen:
                 check.notes.append(f"A lets a caller override {len(frozen)} of the weights, and B does not.")
             return replace(result, outcome="same", check=check)

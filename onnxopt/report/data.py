@@ -81,14 +81,16 @@ class Check:
         return cls("none")
 
     @classmethod
-    def end_to_end(cls, verdict: Verdict) -> Check:
+    def of(cls, verdict: Verdict, regions: RegionCheck | None = None) -> Check:
         inputs = [CheckedInput(trial.shapes, not trial.is_real) for trial in verdict.trials]
-        return cls("end to end", verdict.error, inputs, notes=list(verdict.notes))
-
-    @classmethod
-    def by_region(cls, regions: RegionCheck, why: str) -> Check:
-        note = f"A check from end to end cannot decide: {why.rstrip('.')}."
-        return cls("by region", regions.error, [], regions.checked, regions.unchecked, [note])
+        if regions is None:
+            return cls("end to end", verdict.error, inputs, notes=list(verdict.notes))
+        counts = regions.checked, regions.unchecked
+        if verdict.excuse is None:
+            note = f"Each rewrite was also checked on its own, as the inner value {verdict.doubt}."
+            return cls("end to end", verdict.error, inputs, *counts, [*verdict.notes, note])
+        note = f"A check from end to end cannot decide: {verdict.excuse.rstrip('.')}."
+        return cls("by region", regions.error, [], *counts, [note])
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class Trial:
     feed: Feed
     outputs: Feed
     is_real: bool
+    sketches: Feed = field(default_factory=dict)
 
     @property
     def shapes(self) -> Shapes:

@@ -32,6 +32,11 @@ class Probes:
     outputs: tuple[str, ...] = ()
     is_random: bool = False
 
+    def __add__(self, other: Probes) -> Probes:
+        return Probes(
+            self.nodes + other.nodes, self.outputs + other.outputs, self.is_random or other.is_random
+        )
+
 
 def before_saturation(output: str) -> str:
     return f"{output} (before it saturates)"

@@ -23,6 +23,7 @@ from onnxopt.runtime.probes import (
     runnable,
 )
 from onnxopt.runtime.process import Feed, RunFailed, Runnable, Runtime
+from onnxopt.runtime.sketches import layer_inputs, sketched_value, sketches
 
 # About ten times the rounding error of one float32 operation.
 _NUDGE = 1e-6
@@ -48,6 +49,8 @@ class Verdict:
     notes: tuple[str, ...] = ()
     # The inputs that it rests on: with a problem, those that show it.
     trials: Sequence[Trial] = ()
+    # An inner value that differs, though the outputs agree. Rounding can cause that too.
+    doubt: str | None = None
 
     @property
     def failed(self) -> bool:
@@ -67,28 +70,37 @@ class Reference:
         adapter: Adapter,
         *,
         needs_batch: bool = False,
+        looks_inside: bool = False,
     ) -> None:
         self._runtime, self._source, self._adapter = runtime, source, adapter
         self.output_names = [name_of(value) for value in model.graph.outputs]
         self._fragility = fragility(model)
         self._probes = find_probes(model, self._fragility.deciding)
         self._noisy = noisy_values(model) if self._probes.is_random else set()
+        self._sketched = set(layer_inputs(model) if looks_inside else ())
+        inner = sketches(model, self._sketched)
+
+        def trial_of(feed: Feed, results: Feed) -> Trial:
+            seen = {name: results.pop(name) for name in inner.outputs}
+            return Trial(feed, results, is_real=False, sketches=seen)
+
         # The first is the one to time at.
         self.trials: list[Trial] = []
         # Why the original cannot be run, if it cannot.
         self.failure: str | None = None
         try:
-            probed = runnable(source, self._probes)
+            probed = runnable(source, self._probes + inner)
             with runtime.session(probed, optimized=False) as session:
 
                 def run(wanted: Feed) -> Trial:
                     feed = adapter.constrain(wanted)
-                    return Trial(feed, session.run(feed), is_real=False)
+                    return trial_of(feed, session.run(feed))
 
                 self.trials = choose_trials(model, samples, shapes, run, needs_batch=needs_batch)
             if self._probes.is_random:  # The inputs that were tried and rejected have used up some noise.
                 results = self._run(probed, [trial.feed for trial in self.trials], optimized=False)
-                self.trials = [replace(t, outputs=r) for t, r in zip(self.trials, results, strict=True)]
+                pairs = zip(self.trials, results, strict=True)
+                self.trials = [replace(trial_of(t.feed, r), is_real=t.is_real) for t, r in pairs]
         except RunFailed as failure:
             self.failure, self.trials = str(failure), []
 
@@ -105,9 +117,10 @@ class Reference:
     ) -> Verdict:
         """Compare another model, with the runtime's optimizations off and then on."""
         probes, verdicts = find_probes(model, self._fragility.deciding), []
+        inner = sketches(model, self._sketched)
         for optimized in levels:
             # More outputs would change what the runtime fuses, and so what is checked.
-            candidate = runnable(source, Probes(is_random=probes.is_random) if optimized else probes)
+            candidate = runnable(source, Probes(is_random=probes.is_random) if optimized else probes + inner)
             verdict = self._check_level(candidate, tolerance, optimized=optimized)
             if optimized and verdict.excuse is not None and self._fragility.deciding:
                 # Only the floats before a flip tell a near tie from a fault that shows at this level alone.
@@ -124,7 +137,8 @@ class Reference:
             return Verdict(excuse=excuse, trials=self.trials)
         notes = [note for verdict in verdicts for note in verdict.notes]
         notes += [f"Empty or not finite on every input, and so unproven: {', '.join(blank)}."] * bool(blank)
-        return Verdict(max(verdict.error for verdict in verdicts), notes=tuple(notes), trials=self.trials)
+        error = max(verdict.error for verdict in verdicts)
+        return replace(verdicts[0], error=error, notes=tuple(notes), trials=self.trials)
 
     def check_loading(self, source: Source) -> Verdict:
         """All that can be said where the original does not run: if it loads, so must the other."""
@@ -157,9 +171,11 @@ class Reference:
                 witnesses = [trial for trial, found in pairs if found.get(name, Difference()).problem]
                 problem, excuse = f"{name} {difference.problem}, {level}", self._excuse(name, difference)
                 problems.append(Verdict(difference.error, problem, excuse, trials=witnesses))
-        return max(
-            problems, key=lambda verdict: verdict.failed, default=Verdict(error, notes=tuple(notes[:1]))
-        )
+        if problems:
+            return max(problems, key=lambda verdict: verdict.failed)
+        inner = _worst_by_name(self._differences([t.sketches for t in self.trials], results, tolerance))
+        doubts = (f"{sketched_value(name)} {each.problem}" for name, each in inner.items() if each.problem)
+        return Verdict(error, notes=tuple(notes[:1]), doubt=next(doubts, None))
 
     def _run(self, model: Runnable, feeds: Sequence[Feed], *, optimized: bool) -> list[Feed]:
         with self._runtime.session(model, optimized=optimized) as session:

@@ -107,7 +107,8 @@ def test_float16_mask_does_not_set_the_scale():
 
 def test_a_small_fault_of_the_runtime_excuses_no_large_one(monkeypatch):
     def faulty(session, feed, run=Session.run):
-        fault = 1.0 if b"Neg" in session.source.model else 1e-3
+        given = session.source.model
+        fault = 1.0 if b"Neg" in (given if isinstance(given, bytes) else given.read_bytes()) else 1e-3
         return {name: data + fault * session.optimized for name, data in run(session, feed).items()}
 
     monkeypatch.setattr(Session, "run", faulty)
