@@ -71,9 +71,12 @@ def bench(
         raise BadInput("Give at least one model to time.")
     if not 0 < seconds < math.inf:
         raise BadInput(f"--seconds takes a number above 0, not {seconds}.")
-    options, sources = Options(samples=samples, shapes=shapes or {}, threads=threads), map(source_of, models)
+    options, others = (
+        Options(samples=samples, shapes=shapes or {}, threads=threads),
+        map(source_of, models[1:]),
+    )
     with open_job(models[0], options, custom_ops, progress) as job:
-        trials = [(source, _trial_for(job, source)) for source in sources]
+        trials = [(source, _trial_for(job, source)) for source in (job.source, *others)]
         entrants = [(runnable(source), trial.feed) for source, trial in trials]
         progress("Timing")
         try:
@@ -104,7 +107,7 @@ def _trial_for(job: Job, source: Source) -> Trial:
     """The first model's input, or one that is made up for a model with another interface."""
     trial = trials_of(job)[0]
     source.read()  # It names what is wrong with a file better than the runtime does.
-    if _failure(job, source, trial) is not None:
+    if source is not job.source and _failure(job, source, trial) is not None:
         trial = trials_of(replace(job, source=source, options=Options()))[0]
         if (failure := _failure(job, source, trial)) is not None:
             raise does_not_run(source, failure)
@@ -112,4 +115,4 @@ def _trial_for(job: Job, source: Source) -> Trial:
 
 
 def _failure(job: Job, source: Source, trial: Trial) -> RunFailed | None:
-    return job.runtime.failure(runnable(source), [trial.feed], optimized=True)
+    return job.runtime.failure(runnable(source), [trial.feed], optimized=False)

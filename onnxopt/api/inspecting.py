@@ -58,6 +58,7 @@ def inspect(
     with open_job(model, options, custom_ops, progress, catalog()) as job:
         progress("Loading")
         loaded, flops, sizes = job.load(), None, None
+        job.prepare(loaded)
         outline, failure = Outline.of(job.source, loaded), job.reference.failure
         for trial in job.reference.trials[:1]:
             try:

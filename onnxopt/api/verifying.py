@@ -69,6 +69,8 @@ def verify(
             return replace(result, problem=problem)
         frozen = {v.name for v in models[0].overridable} - {v.name for v in models[1].graph.inputs}
         job.options = replace(job.options, freeze_initializers=bool(frozen))
+        if not frozen:
+            job.prepare(models[0])
         reference, trials = job.reference, trials_of(job)
         if max_error is not None:  # Narrow numbers are fitted to real data, and say nothing on noise.
             trials = [trial for trial in trials if trial.is_real] or trials

@@ -70,13 +70,16 @@ def count_flops(runtime: Runtime, source: Source, model: Model, feed: Feed) -> F
     heavy = [node for node in model.nodes() if kind(node) in _FORMULAS or node.op_type in _UNCOUNTED]
     counted = {node: values for node in heavy if node.graph is model.graph and (values := _operands(node))}
     every = dict.fromkeys(value for values in counted.values() for value in values)
-    probes = {value: f"{name_of(value)} (its shape)" for value in every if size(value) is None}
-    nodes = tuple(onnx.helper.make_node("Shape", [name_of(value)], [name]) for value, name in probes.items())
+    # One value speaks for all that are proven to have its dims. The runtime is slow to load many outputs.
+    speakers = {dims(value) or value: value for value in every if size(value) is None}
+    probes = {key: f"{name_of(value)} (its shape)" for key, value in speakers.items()}
+    nodes = tuple(onnx.helper.make_node("Shape", [name_of(speakers[key])], [probes[key]]) for key in probes)
     with runtime.session(runnable(source, Probes(nodes, tuple(probes.values()))), optimized=False) as session:
         results = session.run(feed)
     by_op: Counter[str] = Counter()
     for node, values in counted.items():
-        x, w, y = ([*map(int, results[probes[v]] if v in probes else dims(v) or ())] for v in values)
+        shapes = (results[probes[dims(v) or v]] if size(v) is None else dims(v) or () for v in values)
+        x, w, y = ([*map(int, shape)] for shape in shapes)
         by_op[kind(node)] += 2 * _FORMULAS[kind(node)][0](node, x, w, y)
     return Flops(by_op.total(), dict(by_op.most_common()), len(heavy) - len(counted))
 
