@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from onnxopt.errors import BadInput
 
 ORIGINAL = "as it is"
 UNTIMED = "the time for tuning ran out"
+_WAY_OUT = "Give a report that `--report FILE.json` wrote."
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,21 @@ class Tuning:
     decisions: list[Decision]
 
 
+def read_report(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise BadInput(f"Cannot read the plan {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise BadInput(f"{path} is no plan: it is not JSON ({error}). {_WAY_OUT}") from None
+
+
 def read_plan(path: Path) -> Tuning:
     try:
-        tuning = json.loads(path.read_bytes())["tuning"]
+        tuning = read_report(path)["tuning"]
         if tuning is None:
             raise BadInput(f"{path} holds no decisions: nothing was tuned in that run. Leave --plan out.")
         decisions = [Decision(**decision) for decision in tuning["decisions"]]
         return Tuning(tuning["fingerprint"], tuning["seconds"], decisions)
-    except OSError as error:
-        raise BadInput(f"Cannot read the plan {path}: {error.strerror}.") from None
-    except (ValueError, KeyError, TypeError):
-        raise BadInput(f"{path} is no plan. Give a report that `--report FILE.json` wrote.") from None
+    except (KeyError, TypeError):
+        raise BadInput(f"{path} is no plan: it holds no whole decisions. {_WAY_OUT}") from None

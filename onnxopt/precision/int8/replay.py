@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 
 from onnxopt.errors import BadInput, CheckFailed
@@ -10,19 +9,20 @@ from onnxopt.precision.int8.findings import LAYER
 from onnxopt.precision.int8.search import Point, Search
 from onnxopt.precision.int8.survey import Survey
 from onnxopt.precision.int8.unit import Form
+from onnxopt.tuner.plan import read_report
 
 
 def replay(path: Path, survey: Survey, search: Search, budget: float) -> Point | None:
     """The numbers are calibrated anew, and so the error is measured anew too."""
     try:
-        findings = json.loads(path.read_bytes())["findings"]
+        findings = read_report(path)["findings"]
         forms = {each["subject"]: each["data"]["form"] for each in findings if each["topic"] == LAYER}
         assignment = {
             unit: Form[forms[unit.name].upper()] for unit in survey.units if forms[unit.name] != "fp32"
         }
         if any(form not in unit.forms for unit, form in assignment.items()):
             raise ValueError("a form of another target")
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise BadInput(
             f"{path} is no plan for this model in int8, with these options. Run without --plan."
         ) from None
