@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.kit import check, weights
+from tests.kit import check, not_on_the_oldest_runtime, weights
 
 W, B = weights(6, 8), weights(8)
 
@@ -64,6 +64,7 @@ def test_einsum(equation, a, b, y, becomes):
     check(text, becomes=becomes, options={"only": "matmul"})
 
 
+@not_on_the_oldest_runtime("fails on the original")
 def test_einsum_of_one_operand():
     check(
         '(float[N,2,3] a) => (float[3,N,2] y) { y = Einsum<equation="ijk->kij">(a) }', becomes=["Transpose"]

@@ -9,7 +9,7 @@ import numpy as np
 from onnx_ir import Value
 
 from onnxopt.graph.nodes import kind
-from onnxopt.graph.values import Array, only_reader
+from onnxopt.graph.values import Array, only_reader, rank
 from onnxopt.precision.int8.balance import Balance
 from onnxopt.precision.int8.calibration import Activation
 from onnxopt.precision.int8.grid import Grid, stored_as
@@ -172,8 +172,10 @@ def _quantized(g: Builder, x: Value, form: Form, grid: Grid) -> Sequence[Value |
         return grid.quantize(g, x), *grid.operands
     if not form.is_per_token:
         return g.node("DynamicQuantizeLinear", x, outputs=3).outputs
-    up = g.op("Mul", g.op("ReduceMax", x, axes=[-1]), 1 / (255 - grid.zero))
-    down = g.op("Mul", g.op("ReduceMin", x, axes=[-1]), -1 / grid.zero)
+    # Older runtimes reduce an empty tensor wrongly along a negative axis.
+    last = [(rank(x) or 0) - 1]
+    up = g.op("Mul", g.op("ReduceMax", x, axes=last), 1 / (255 - grid.zero))
+    down = g.op("Mul", g.op("ReduceMin", x, axes=last), -1 / grid.zero)
     steps = g.op("Max", up, down, _TINY)
     return grid.quantize(g, g.op("Div", x, steps)), steps, grid.operands[1]
 
@@ -185,9 +187,8 @@ def _product(
     if form is Form.STATIC:
         product = g.op("MatMul", g.op("DequantizeLinear", *operands), stored_as(g, weights, scale, axis=1))
         return g.op("Add", product, bias)
-    if form.is_per_token:  # The kernel of older runtimes takes only one step.
-        product = g.op(_PRODUCT, integers, weights, np.ones((), np.float32), scale, zero)
-        return g.op("Add", g.op("Mul", product, step), bias)
+    if form.is_per_token:  # The kernel would scale its own bias by the tokens' steps too.
+        return g.op("Add", g.op(_PRODUCT, integers, weights, step, scale, zero), bias)
     return g.op(_PRODUCT, integers, weights, step, scale, zero, None, bias)
 
 
