@@ -13,7 +13,7 @@ from onnxopt.graph.ops import RANDOM
 from onnxopt.graph.protos import all_nodes
 from onnxopt.graph.validity import OLDEST_OPSET
 from tests.equivalence.properties import EFFORT, accepted, assert_equivalent
-from tests.kit import feed_for
+from tests.kit import IS_OLDEST_RUNTIME, feed_for
 
 DATA = Path(onnx.__file__).parent / "backend" / "test" / "data"
 QUICK_SHARE = 0.08
@@ -60,7 +60,11 @@ def is_comparable(proto):
         node.op_type in RANDOM or (node.op_type == "Dropout" and len(node.input) > 2)
         for node in all_nodes(proto)
     )
-    return not draws and all(each.version >= OLDEST_OPSET for each in proto.opset_import if not each.domain)
+    # The oldest runtime returns stray memory for grouped heads.
+    strays = IS_OLDEST_RUNTIME and "attention_3d_gqa" in proto.graph.name
+    return not (draws or strays) and all(
+        each.version >= OLDEST_OPSET for each in proto.opset_import if not each.domain
+    )
 
 
 @pytest.mark.parametrize("source", [operator_cases, light_cases])
