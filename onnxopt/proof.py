@@ -115,8 +115,8 @@ class Proof:
     def _by_region(self, verdict: Verdict) -> tuple[Attempt, RegionCheck]:
         self.job.progress("Checking each rewrite on its own")
         reference, model = self.job.reference, self.job.converted(self.job.load())
-        # A batch of one hides broadcasting faults, so the first input is the last resort.
-        witnesses = sorted(verdict.trials, key=lambda trial: trial is reference.trials[0])
+        # A batch of one hides broadcasting faults, so the first input is the last resort. Small ones are quick.
+        witnesses = sorted(verdict.trials, key=lambda trial: (trial is reference.trials[0], trial.elements))
         feed = reference.feed_of(witnesses[0]) if witnesses else {}
         regions = RegionCheck(Trace(self.job.runtime, model, feed))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -101,6 +101,11 @@ def dims(value: Value | None) -> Dims | None:
 
 def set_dims(value: Value, proven: Sequence[Dim] | None) -> None:
     value.meta["dims"] = None if proven is None else tuple(proven)
+
+
+def shape_key(value: Value) -> Hashable:
+    """Equal for values whose shapes are equal in every run."""
+    return dims(value) or value
 
 
 def rank(value: Value | None) -> int | None:

@@ -36,6 +36,10 @@ class Trial:
     def shapes(self) -> Shapes:
         return {name: data.shape for name, data in self.feed.items() if isinstance(data, np.ndarray)}
 
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
 
 def check_given_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> None:
     inputs = {name_of(value): value for value in model.required_inputs}

@@ -14,7 +14,7 @@ from onnx_ir import Node, Value
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import input_at, kind, operand
 from onnxopt.graph.source import Source
-from onnxopt.graph.values import dims, name_of, size
+from onnxopt.graph.values import dims, name_of, shape_key, size
 from onnxopt.runtime.probes import Probes, runnable
 from onnxopt.runtime.process import Feed, Runtime
 
@@ -71,14 +71,14 @@ def count_flops(runtime: Runtime, source: Source, model: Model, feed: Feed) -> F
     counted = {node: values for node in heavy if node.graph is model.graph and (values := _operands(node))}
     every = dict.fromkeys(value for values in counted.values() for value in values)
     # One value speaks for all that are proven to have its dims. The runtime is slow to load many outputs.
-    speakers = {dims(value) or value: value for value in every if size(value) is None}
+    speakers = {shape_key(value): value for value in every if size(value) is None}
     probes = {key: f"{name_of(value)} (its shape)" for key, value in speakers.items()}
     nodes = tuple(onnx.helper.make_node("Shape", [name_of(speakers[key])], [probes[key]]) for key in probes)
     with runtime.session(runnable(source, Probes(nodes, tuple(probes.values()))), optimized=False) as session:
         results = session.run(feed)
     by_op: Counter[str] = Counter()
     for node, values in counted.items():
-        shapes = (results[probes[dims(v) or v]] if size(v) is None else dims(v) or () for v in values)
+        shapes = (results[probes[shape_key(v)]] if size(v) is None else dims(v) or () for v in values)
         x, w, y = ([*map(int, shape)] for shape in shapes)
         by_op[kind(node)] += 2 * _FORMULAS[kind(node)][0](node, x, w, y)
     return Flops(by_op.total(), dict(by_op.most_common()), len(heavy) - len(counted))

@@ -63,9 +63,13 @@ def race(
 ) -> Race:
     """Time models at the runtime's default level, for between `rounds[0]` and `rounds[1]` rounds."""
     with contextlib.ExitStack() as stack:
-        sessions = [
-            stack.enter_context(runtime.session(m, optimized=True, threads=threads)) for m, _ in entrants
-        ]
+        # A model that enters with several inputs is loaded once.
+        distinct = {id(model): model for model, _ in entrants}
+        loaded = {
+            key: stack.enter_context(runtime.session(model, optimized=True, threads=threads))
+            for key, model in distinct.items()
+        }
+        sessions = [loaded[id(model)] for model, _ in entrants]
         keys, feeds = [session.key for session in sessions], [feed for _, feed in entrants]
         times, results = runtime.call(
             "race", keys, feeds, seconds, *rounds, outputs, timeout=LOAD_SECONDS + seconds

@@ -10,8 +10,9 @@ import numpy as np
 import onnx
 from onnx_ir import Node, Value
 
-from onnxopt.graph.calls import runs_unknown_op
+from onnxopt.graph.calls import draws_noise, runs_unknown_op
 from onnxopt.graph.cut import Cut, cut_out
+from onnxopt.graph.edits import unhook
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import given_inputs, input_at, kind, operand, owner, upstream
 from onnxopt.graph.values import (
@@ -21,6 +22,7 @@ from onnxopt.graph.values import (
     dims,
     graph_of,
     is_constant,
+    is_float,
     name_of,
     readers,
     stored_bytes,
@@ -34,7 +36,7 @@ _BATCH_BYTES = 2**26
 
 @dataclass
 class Trace:
-    """Each node is run once, when its result is first asked for, be it in the graph or only in a patch.
+    """A node is run when its result is first asked for, be it in the graph or only in a patch.
 
     Data that cannot be computed, as after a custom op or at the start of a Loop's body, is made up.
     """
@@ -43,21 +45,42 @@ class Trace:
     model: Model
     feed: Feed
     _data: dict[Value, Any] = field(default_factory=dict)
+    # The results of the nodes that have run. Only some have their data kept.
+    _computed: set[Value] = field(default_factory=set)
     _sizes: dict[Dim, int] = field(default_factory=dict)
 
     def data(self, values: Sequence[Value]) -> list[Any]:
         """Raises RunFailed if the nodes on the way do not run."""
+        wanted = set(values)
         for nodes in _batches(upstream(values, self._must_run)):
-            results = [value for node in nodes for value in node.outputs if value.name != ""]
-            cut = cut_out(self.model, nodes, results)
-            feed = {name: self._known(value) for name, value in cut.inputs.items()}
-            _declare(cut, feed)
-            self._data.update(zip(results, self.runtime.run_once(cut.proto, feed), strict=True))
+            self._computed.update(value for node in nodes for value in node.outputs)
+            inside = set(nodes)
+            kept = (node for node in nodes if self._is_worth_keeping(node, inside, wanted))
+            results = [value for node in kept for value in node.outputs if value.name != ""]
+            self._data.update(zip(results, self._run(nodes, results), strict=True))
         return [self._known(value) for value in values]
 
-    @property
-    def has_run(self) -> bool:
-        return bool(self._data)
+    def shapes(self, values: Sequence[Value]) -> list[tuple[int, ...]]:
+        """Those of tensors. Their data stays in the runtime."""
+        probes = [Node("", "Shape", [value], version=self.model.opset) for value in values]
+        try:
+            return [tuple(shape.tolist()) for shape in self.data([node.outputs[0] for node in probes])]
+        finally:
+            for node in probes:
+                unhook(node)
+
+    def _is_worth_keeping(self, node: Node, batch: set[Node], wanted: set[Value]) -> bool:
+        """Floats that only lead to other results are many, and cost more to fetch than to compute again."""
+        return draws_noise(self.model, [node]) or any(
+            value in wanted or not is_float(value) or not batch.issuperset(all_readers(value))
+            for value in node.outputs
+        )
+
+    def _run(self, nodes: Sequence[Node], results: Sequence[Value]) -> list[Any]:
+        cut = cut_out(self.model, nodes, results)
+        feed = {name: self._known(value) for name, value in cut.inputs.items()}
+        _declare(cut, feed)
+        return self.runtime.run_once(cut.proto, feed)
 
     def are_identical(self, *values: Value) -> bool:
         """Whether both are known to hold the same bits."""
@@ -74,8 +97,9 @@ class Trace:
             if node.graph is not None:
                 pending += filter(None, [owner(graph_of(node))])
             for value in node.outputs:
-                if value in self._data:
-                    del self._data[value]
+                if value in self._computed or value in self._data:
+                    self._computed.discard(value)
+                    self._data.pop(value, None)
                     pending += all_readers(value)
 
     def _must_run(self, node: Node) -> bool:

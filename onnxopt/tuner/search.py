@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 from onnxopt.job import Job
 from onnxopt.rewrite.driver import Driver
+from onnxopt.runtime.feeds import Trial
 from onnxopt.runtime.process import Feed, RunFailed
 from onnxopt.runtime.timing import NOISE
 from onnxopt.runtime.trace import Trace
@@ -36,6 +36,8 @@ class Search:
         self._kept: list[Candidate] = []
         self._reasons: dict[str, str] = {}
         self._milliseconds = 0.0
+        # How long it takes to apply a set of choices. Loading the result takes about as long again.
+        self._build_seconds = 0.0
 
     def run(self) -> list[Decision]:
         try:
@@ -89,7 +91,9 @@ class Search:
                 "another choice here gains more",
             )
             self._kept += kept
+            started = time.monotonic()
             apply_pass(driver, rules, _chosen(kept))
+            self._build_seconds += time.monotonic() - started
         self._bench.build(_chosen(self._kept), done=driver)
 
     def _confirm(self) -> None:
@@ -101,11 +105,13 @@ class Search:
         ]
         distinct = [[], *{len(each): each for each in sets if each}.values()]
         for count, candidates in enumerate(distinct):
-            if count > 1 and time.monotonic() > self._time_at(_CONFIRM_SHARE):
+            if count > 1 and time.monotonic() + 2 * self._build_seconds > self._time_at(_CONFIRM_SHARE):
                 distinct = distinct[:count]
                 break
             self._bench.build(_chosen(candidates))
-        times = self._bench.race(list(map(_chosen, distinct)), self._feed, _RACE_SECONDS * len(distinct) / 2)
+        times = self._bench.race(
+            list(map(_chosen, distinct)), [self._feed], _RACE_SECONDS * len(distinct) / 2
+        )
         speedups = [_LEAST_GAIN, *(times.speedup(index).median for index in range(1, len(distinct)))]
         best = distinct[speedups.index(max(speedups))]
         self._milliseconds = times.milliseconds(0).median
@@ -116,7 +122,7 @@ class Search:
         groups: dict[Hashable, list[Candidate]] = defaultdict(list)
         for each in sorted(self._kept, key=lambda each: each.measurement.speedup):
             groups[each.key].append(each)
-        cost = 0.0
+        cost = 2 * self._build_seconds
         for group in groups.values():
             at_stake = sum(each.measurement.milliseconds[each.measurement.best or ""] for each in group)
             if group[0].measurement.speedup >= SURE or at_stake < 2 * NOISE * self._milliseconds:
@@ -125,7 +131,7 @@ class Search:
                 return
             rest = [each for each in self._kept if each not in group]
             speedup = self._bench.race(
-                [_chosen(self._kept), _chosen(rest)], self._feed, _RACE_SECONDS
+                [_chosen(self._kept), _chosen(rest)], [self._feed], _RACE_SECONDS
             ).speedup(1)
             if speedup.low > 1 and speedup.median > 1 + NOISE / 2:
                 self._drop(group, "the whole model is faster without it")
@@ -133,22 +139,25 @@ class Search:
 
     def _fit_other_sizes(self) -> None:
         first, *others = self._job.reference.trials
-        for trial in others:
+
+        def is_telling(trial: Trial) -> bool:
             only_batch = all(
                 shape[1:] == first.shapes.get(name, ())[1:] for name, shape in trial.shapes.items()
             )
-            if trial.shapes == first.shapes or (only_batch and self._milliseconds > _SLOW_MILLISECONDS):
-                continue
+            return trial.shapes != first.shapes and not (
+                only_batch and self._milliseconds > _SLOW_MILLISECONDS
+            )
 
+        if feeds := [self._job.reference.feed_of(trial) for trial in others if is_telling(trial)]:
             self._shed(
-                functools.partial(self._loses_on, self._job.reference.feed_of(trial)),
+                lambda: self._loses_on(feeds),
                 lambda each: each.measurement.speedup,
                 "it loses at another size",
             )
 
-    def _loses_on(self, feed: Feed) -> bool:
-        speedup = self._bench.race([{}, _chosen(self._kept)], feed, _RACE_SECONDS / 2).speedup(1)
-        return speedup.median < 1 - NOISE
+    def _loses_on(self, feeds: Sequence[Feed]) -> bool:
+        times = self._bench.race([{}, _chosen(self._kept)], feeds, len(feeds) * _RACE_SECONDS / 2)
+        return any(times.speedup(2 * at + 1, over=2 * at).median < 1 - NOISE for at in range(len(feeds)))
 
     def _fit_memory(self) -> None:
         if not self._kept:

@@ -14,7 +14,7 @@ from onnx_ir import Node, Value
 from onnxopt.graph.cut import cut_out
 from onnxopt.graph.nodes import given_inputs, kind, reads, upstream
 from onnxopt.graph.ops import ELEMENTWISE
-from onnxopt.graph.values import dims, is_constant, size, stored_bytes
+from onnxopt.graph.values import dims, is_constant, is_tensor, shape_key, size, stored_bytes
 from onnxopt.rewrite import Rule
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.guards import new_constants
@@ -71,6 +71,13 @@ class Candidate:
     result_bytes: int
     measurement: Measurement = field(default_factory=lambda: Measurement(reason=UNTIMED))
 
+    @property
+    def inputs(self) -> list[Value]:
+        inside = set(self.nodes)
+        return [
+            v for node in self.nodes for v in reads(node) if v.producer() not in inside and not is_constant(v)
+        ]
+
     def neighbours(self) -> set[Node]:
         """The nearest nodes before it that are more than elementwise."""
         inputs = [value for node in self.nodes for value in reads(node)]
@@ -82,6 +89,7 @@ class Candidate:
 class Survey:
     def __init__(self, driver: Driver, trace: Trace, threads: int | None) -> None:
         self._driver, self._trace, self._threads = driver, trace, threads
+        self._shapes: dict[Hashable, tuple[int, ...]] = {}
         self._measured: dict[Hashable, Measurement] = {}
 
     def candidates(self, rules: Sequence[Rule]) -> list[Candidate]:
@@ -100,6 +108,10 @@ class Survey:
 
     def measure(self, candidates: Sequence[Candidate], deadline: float) -> None:
         """The costliest is timed even if the deadline has passed."""
+        distinct = {
+            each.key: each for each in reversed(candidates) if each.key not in self._measured
+        }.values()
+        self._trace.data([value for each in distinct for value in (*each.inputs, *each.results)])
         for candidate in candidates:
             if candidate.key not in self._measured and (
                 candidate is candidates[0] or time.monotonic() < deadline
@@ -119,11 +131,14 @@ class Survey:
         return Candidate(site.id, site.place, site, nodes, results, key, self._work(nodes), result_bytes)
 
     def _shape(self, value: Value) -> tuple[int, ...]:
-        if is_constant(value):
+        if size(value) is not None or not is_tensor(value):
             return tuple(map(int, dims(value) or ()))
-        if not self._trace.has_run:  # One run of everything is far quicker than one for each node.
-            self._trace.data(list(self._driver.model.graph.outputs))
-        return tuple(getattr(self._trace.data([value])[0], "shape", ()))
+        if shape_key(value) not in self._shapes:  # One run for all is far quicker than one for each.
+            results = (each for node in self._driver.model.graph for each in node.outputs if each.name)
+            dynamic = {shape_key(v): v for v in (*results, value) if is_tensor(v) and size(v) is None}
+            missing = {key: each for key, each in dynamic.items() if key not in self._shapes}
+            self._shapes.update(zip(missing, self._trace.shapes(list(missing.values())), strict=True))
+        return self._shapes[shape_key(value)]
 
     def _signature(self, node: Node) -> Hashable:
         return (

@@ -33,8 +33,10 @@ class Workbench:
             self._files[key] = self._job.on_disk(done.model)
         return runnable(self._files[key], self._probes)
 
-    def race(self, plans: Sequence[Mapping[str, str]], feed: Feed, seconds: float) -> Race:
-        entrants = [(self.build(chosen), feed) for chosen in plans]
+    def race(self, plans: Sequence[Mapping[str, str]], feeds: Sequence[Feed], seconds: float) -> Race:
+        """All plans on the first input, then all on the second."""
+        models = [self.build(chosen) for chosen in plans]
+        entrants = [(model, feed) for feed in feeds for model in models]
         return race(self._job.runtime, entrants, self._job.options.threads, seconds=seconds, rounds=(3, 60))
 
     def peak_megabytes(self, chosen: Mapping[str, str], feed: Feed) -> float:
