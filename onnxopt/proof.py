@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from onnxopt.errors import CheckFailed
-from onnxopt.graph.calls import runs_unknown_op
+from onnxopt.graph.calls import draws_noise, runs_unknown_op
 from onnxopt.graph.model import Model
 from onnxopt.graph.source import Source
 from onnxopt.job import Job
@@ -18,6 +18,7 @@ from onnxopt.rewrite import Declined, Patch, Stage
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.journal import Journal, Rewrite
 from onnxopt.rewrite.site import Site
+from onnxopt.runtime.feeds import Trial
 from onnxopt.runtime.process import RunFailed
 from onnxopt.runtime.reference import Verdict
 from onnxopt.runtime.regions import RegionCheck
@@ -45,17 +46,31 @@ class Attempt:
         return self._job.on_disk(self.model)
 
 
+@dataclass(frozen=True)
+class _ByRegion:
+    """A run in which each rewrite was checked on its own."""
+
+    attempt: Attempt
+    regions: RegionCheck
+    trial: Trial | None
+
+
 @dataclass
 class Proof:
     pipeline: Pipeline
     rollbacks: list[Rollback] = field(default_factory=list)
     _denied: set[str] = field(default_factory=set)
+    _foreseen: _ByRegion | None = None
 
     @property
     def job(self) -> Job:
         return self.pipeline.job
 
-    def run(self, attempt: Attempt) -> tuple[Attempt, Check, Timing | None]:
+    def run(self, model: Model) -> tuple[Attempt, Check, Timing | None]:
+        """Rewrite a model that `job.converted` gave, and prove the result unless the options say not to."""
+        if not self.job.options.verify:
+            return Attempt(self.job, self.pipeline.run(model)), Check.skipped(), None
+        attempt = self._first_attempt(model)
         while True:
             attempt, check = self._make_right(attempt)
             self.job.progress("Timing")
@@ -77,6 +92,13 @@ class Proof:
             )
             attempt = self._redo()
 
+    def _first_attempt(self, model: Model) -> Attempt:
+        """Random numbers mostly leave the check undecided, and to foresee that saves a second run."""
+        if self.job.options.precision != "fp32" or not draws_noise(model, model.graph):
+            return Attempt(self.job, self.pipeline.run(model))
+        self._foreseen = self._by_region(model, self.job.reference.trials[:2])
+        return self._redo() if self.rollbacks else self._foreseen.attempt
+
     def _make_right(self, attempt: Attempt) -> tuple[Attempt, Check]:
         if self.job.reference.failure is not None:
             original = self.job.load()
@@ -88,10 +110,13 @@ class Proof:
             if verdict.excuse is None and verdict.doubt is None:
                 return attempt, Check.of(verdict)
             known = len(self.rollbacks)
-            attempt, regions = self._by_region(verdict)
+            run = self._foreseen
+            if run is None or run.attempt is not attempt or all(t is not run.trial for t in verdict.trials):
+                self.job.progress("Checking each rewrite on its own")
+                run = self._by_region(self.job.converted(self.job.load()), verdict.trials)
             # After a rollback it is another model, which has yet to be checked as a whole.
             if len(self.rollbacks) == known:
-                return attempt, Check.of(verdict, regions)
+                return run.attempt, Check.of(verdict, run.regions)
             attempt = self._redo()
 
     def _pass_end_to_end(self, attempt: Attempt) -> tuple[Attempt, Verdict]:
@@ -112,12 +137,11 @@ class Proof:
             return self.job.reference.check_loading(attempt.file)
         return self.pipeline.precision.check(attempt.file, attempt.model)
 
-    def _by_region(self, verdict: Verdict) -> tuple[Attempt, RegionCheck]:
-        self.job.progress("Checking each rewrite on its own")
-        reference, model = self.job.reference, self.job.converted(self.job.load())
-        # A batch of one hides broadcasting faults, so the first input is the last resort. Small ones are quick.
-        witnesses = sorted(verdict.trials, key=lambda trial: (trial is reference.trials[0], trial.elements))
-        feed = reference.feed_of(witnesses[0]) if witnesses else {}
+    def _by_region(self, model: Model, trials: Sequence[Trial]) -> _ByRegion:
+        reference = self.job.reference
+        # A batch of one hides broadcasting faults, so the first input is the last resort.
+        trial = min(trials, key=lambda each: (each is reference.trials[0], each.elements), default=None)
+        feed = {} if trial is None else reference.feed_of(trial)
         regions = RegionCheck(Trace(self.job.runtime, model, feed))
 
         def inspect(site: Site, patch: Patch) -> Declined | None:
@@ -127,7 +151,7 @@ class Proof:
             return Declined(f"it failed its check: {problem}")
 
         attempt = Attempt(self.job, self.pipeline.run(model, denied=self._denied, inspector=inspect))
-        return attempt, regions
+        return _ByRegion(attempt, regions, trial)
 
     def _redo(self, limit: int | None = None) -> Attempt:
         model = self.job.converted(self.job.load())

@@ -27,7 +27,7 @@ from onnxopt.options import Options, StrPath
 from onnxopt.pipeline import Pipeline
 from onnxopt.proof import Attempt, Proof
 from onnxopt.report.compatibility import oldest_runtime
-from onnxopt.report.data import Check, Environment, Report, Summary
+from onnxopt.report.data import Environment, Report, Summary
 from onnxopt.report.files import check_report_path, write_report
 from onnxopt.report.hints import hints
 from onnxopt.rules import catalog, select
@@ -115,8 +115,7 @@ def _prove(job: Job) -> tuple[Attempt, Report]:
     job.prepare(loaded)
     job.progress("Rewriting")
     proof = Proof(Pipeline(job))
-    attempt = Attempt(job, proof.pipeline.run(job.converted(loaded)))
-    attempt, check, timing = proof.run(attempt) if options.verify else (attempt, Check.skipped(), None)
+    attempt, check, timing = proof.run(job.converted(loaded))
     is_exact = options.precision == "fp32" and options.io_precision == "keep" and not options.broadcast_fp16
     return attempt, Report(
         input=job.source.label if isinstance(job.source.given, Path) else None,
