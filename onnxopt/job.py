@@ -71,7 +71,8 @@ class Job:
 
     def prepare(self, original: Model) -> None:
         """Before the model is rewritten: report a bad sample now, and spare the check a second load."""
-        if self.options.verify and not any(conversion.narrows for conversion in self.conversions):
+        # A conversion knows how to bridge the two interfaces only once it has been applied.
+        if self.options.verify and not self.conversions:
             self.reference = self._reference_for(original)
         else:
             self._samples(original)

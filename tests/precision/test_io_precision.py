@@ -45,3 +45,9 @@ def test_interface_that_does_not_fit_half_is_refused(value, message):
     before = model("(float[2] x) => (float[2] y) { y = Mul(x, x) }")
     with pytest.raises(BadInput, match=message):
         onnxopt.optimize(before, io_precision="fp16", samples=[{"x": np.float32([1, value])}])
+
+
+def test_the_original_is_judged_on_the_rounded_inputs():
+    text = "(float[N,8] x) => (float[N,8] y) { s = Sin(x)  y = MatMul(s, w) }"
+    check = onnxopt.optimize(model(text, w=weights(8, 8)), io_precision="fp16", tune=0).report.check
+    assert (check.method, check.notes) == ("end to end", [])
