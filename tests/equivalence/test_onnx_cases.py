@@ -89,5 +89,5 @@ def test_results_are_kept(source):
                         f"{name} on {target}, fed {list(rest)}: {str(error)[:300]!r} {str(getattr(error, '__notes__', ''))[:200]}"
                     )
     print(f"{source.__name__}: ONNX Runtime runs {len(ran)} of {len(cases)}")
-    assert len(ran) > len(cases) / 3
+    assert len(ran) > len(cases) / (3 if IS_OLDEST_RUNTIME else 2)
     assert not failures, "\n".join(failures)
