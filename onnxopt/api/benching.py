@@ -71,12 +71,9 @@ def bench(
         raise BadInput("Give at least one model to time.")
     if not 0 < seconds < math.inf:
         raise BadInput(f"--seconds takes a number above 0, not {seconds}.")
-    options, others = (
-        Options(samples=samples, shapes=shapes or {}, threads=threads),
-        map(source_of, models[1:]),
-    )
+    options = Options(samples=samples, shapes=shapes or {}, threads=threads)
     with open_job(models[0], options, custom_ops, progress) as job:
-        trials = [(source, _trial_for(job, source)) for source in (job.source, *others)]
+        trials = [(source, _trial_for(job, source)) for source in (job.source, *map(source_of, models[1:]))]
         entrants = [(runnable(source), trial.feed) for source, trial in trials]
         progress("Timing")
         try:

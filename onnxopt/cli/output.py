@@ -48,7 +48,7 @@ class Output:
             print_screen(screen)
 
     @contextlib.contextmanager
-    def working(self) -> Iterator[Callable[[str], None]]:
+    def working(self, *, runs_models: bool = True) -> Iterator[Callable[[str], None]]:
         """Show progress, and turn whatever goes wrong into one message and an exit code."""
         if not self.quiet and (used := click.get_current_context().meta.get(config.USED)):
             click.echo(used, err=True)
@@ -57,7 +57,7 @@ class Output:
         from onnxopt.runtime.process import starting_early
 
         try:
-            with self._progress() as progress, starting_early():
+            with self._progress() as progress, starting_early() if runs_models else contextlib.nullcontext():
                 import_quickly()
                 yield progress
         except OnnxoptError as error:

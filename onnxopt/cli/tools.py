@@ -63,7 +63,7 @@ def bench(models: tuple[Path, ...], **options: Any) -> None:
 def diff(a: Path, b: Path, **options: Any) -> None:
     """Show how B differs from A in its interface, op counts, weights and nodes. Neither is run."""
     output = Output.take_from(options)
-    with output.working():
+    with output.working(runs_models=False):
         from onnxopt.cli import screens
 
         result = onnxopt.diff(a, b)

@@ -9,11 +9,11 @@ import onnx
 from onnx.helper import make_node
 
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import first_input
+from onnxopt.graph.nodes import first_input, kind
 from onnxopt.graph.values import FLOAT, Array, name_of
+from onnxopt.rules.layer import LAYERS
 from onnxopt.runtime.probes import Probes
 
-_READERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _MOST_VALUES = 256
 # Enough to meet nearly every channel.
 _ELEMENTS = 8192
@@ -22,7 +22,7 @@ _PLACES, _FLAT, _SPARE = "(places to sketch)", "(flat)", "(spare element)"
 
 def layer_inputs(model: Model) -> list[str]:
     """These mostly keep their names. A rewrite hands a name on only to an equal value."""
-    read = (first_input(node) for node in model.graph if not node.domain and node.op_type in _READERS)
+    read = (first_input(node) for node in model.graph if kind(node) in LAYERS)
     names = list(dict.fromkeys(name_of(x) for x in read if x.dtype == FLOAT and x.producer() is not None))
     return names[:: len(names) // _MOST_VALUES + 1]
 

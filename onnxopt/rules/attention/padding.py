@@ -16,7 +16,7 @@ from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, op, 
 from onnxopt.rules.attention.heads import BY_HEAD_TRANSPOSED, as_biased, projection
 from onnxopt.rules.attention.levels import ABSORBING
 from onnxopt.rules.attention.structure import Attention, attention_at
-from onnxopt.rules.hoisting.prefixes import Claim, Step, prefix_steps, shortened
+from onnxopt.rules.hoisting.prefixes import Claim, Step, prefix_patch, prefix_steps
 from onnxopt.rules.layer import Layer, as_layer
 from onnxopt.rules.stripe import Unspellable
 
@@ -42,7 +42,7 @@ def skip_padding(g: Builder, graph: Graph) -> Outcome:
     if not (groups := [groups[index] for index in paying]):
         return None
     try:
-        return shortened(g, _steps(graph, groups), [_open_keys(g, group[0]) for group in groups])
+        return prefix_patch(g, _steps(graph, groups), [_open_keys(g, group[0]) for group in groups])
     except Unspellable:
         return Declined("a Reshape or an Expand on the way needs a size that no value holds")
 

@@ -89,7 +89,7 @@ def _source_axes(node: Node, axis: int) -> list[int | None] | None:
     return [None if stripe is None else stripe.axis for stripe in found]
 
 
-def shortened(g: Builder, steps: Sequence[Step], numbers: Sequence[Value]) -> Patch:
+def prefix_patch(g: Builder, steps: Sequence[Step], numbers: Sequence[Value]) -> Patch:
     """The patch that carries the steps out. Bounds index `numbers`, which are vectors of one."""
     counts: dict[tuple[Bound, Dim], Dim] = {}
     short: dict[Value, tuple[Value, Claim]] = {}
