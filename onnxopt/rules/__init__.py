@@ -1,27 +1,55 @@
-"""The catalog: every rule in every folder here. Adding one takes no more than defining it."""
+"""The catalog of built-in rules, and their order."""
 
 from __future__ import annotations
 
 import functools
 import importlib
-import pkgutil
 from collections.abc import Sequence
 
 from onnxopt.errors import unknown_name
 from onnxopt.rewrite import Rule
 
+# Each family's modules. At a node, rules are tried in this order, and within a module from top to bottom.
+ORDER = {
+    "cleanup": ("dead", "duplicates", "folding", "noops"),
+    "activation": ("clamps", "fuse", "hard"),
+    "attention": (
+        "biases",
+        "fused",
+        "grouped",
+        "masks",
+        "padding",
+        "rotary",
+        "siblings",
+        "single_query",
+        "skip",
+    ),
+    "batch": ("bags", "meet", "sink"),
+    "blocked": ("repairs",),
+    "control": ("inlining", "ranks", "sequences", "subgraphs"),
+    "conv": ("fast", "flat", "gates", "linear", "lookup", "padding", "phases", "upsampling"),
+    "fusion": ("pad", "scale_and_shift"),
+    "hoisting": ("hoist",),
+    "layout": ("shuffles", "transposes"),
+    "matmul": ("einsum", "gemm", "scales"),
+    "pruning": ("zeros",),
+    "quantized": ("pad", "redundant"),
+    "recognition": ("activations", "norms", "softmax"),
+    "shapes": ("arithmetic", "targets"),
+    "views": ("casts", "concats", "expands", "reshapes", "slices"),
+}
+
 
 @functools.cache
 def catalog() -> tuple[Rule, ...]:
-    """In the order in which they are tried at a node: clean-up first, then by file and line."""
-    modules = sorted(module.name for module in pkgutil.walk_packages(__path__, f"{__name__}."))
-    found = [
+    """Every built-in rule, in the order in which they are tried at a node."""
+    modules = [f"{__name__}.{family}.{module}" for family, names in ORDER.items() for module in names]
+    return tuple(
         item
         for name in modules
         for item in vars(importlib.import_module(name)).values()
         if isinstance(item, Rule) and item.function.__module__ == name
-    ]
-    return tuple(sorted(found, key=lambda rule: rule.family != "cleanup"))
+    )
 
 
 def select(rules: Sequence[Rule], only: Sequence[str], skip: Sequence[str]) -> list[Rule]:
