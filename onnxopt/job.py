@@ -11,22 +11,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from onnxopt.graph.load import load
+from onnxopt.check.reference import Adapter, Reference
+from onnxopt.graph.io.load import load
+from onnxopt.graph.io.save import INLINE_LIMIT, write
+from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
-from onnxopt.graph.save import INLINE_LIMIT, write
-from onnxopt.graph.source import Source
+from onnxopt.inputs.feeds import check_given_shapes
+from onnxopt.inputs.samples import read_samples
 from onnxopt.interface import conversions
 from onnxopt.interface.conversion import Conversion
 from onnxopt.options import Options
 from onnxopt.rewrite import Rule
 from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.driver import Driver
-from onnxopt.runtime.feeds import check_given_shapes
+from onnxopt.runtime.loading import runnable
 from onnxopt.runtime.memory import peak_megabytes
-from onnxopt.runtime.probes import runnable
 from onnxopt.runtime.process import Feed, Runnable, Runtime
-from onnxopt.runtime.reference import Adapter, Reference
-from onnxopt.runtime.samples import read_samples
 
 # Is told what is being worked on, in a few words.
 Progress: TypeAlias = Callable[[str], None]

@@ -13,12 +13,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnxopt.api.arguments import open_job, silently
-from onnxopt.graph.load import load
+from onnxopt.check.compare import Tolerance
+from onnxopt.graph.io.load import load
+from onnxopt.graph.io.source import Source
 from onnxopt.graph.protos import all_nodes, graphs
-from onnxopt.graph.source import Source
 from onnxopt.options import Options
 from onnxopt.rules import catalog
-from onnxopt.runtime.compare import Tolerance
 from scripts.corpus.build import build
 from scripts.manifest import Model, select
 from scripts.options import models_argument

@@ -11,12 +11,12 @@ import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
 
+from onnxopt.engine.pipeline import Pipeline
+from onnxopt.graph.io.serialize import serialize
+from onnxopt.graph.io.source import Source
 from onnxopt.graph.protos import graphs
-from onnxopt.graph.serialize import serialize
-from onnxopt.graph.source import Source
 from onnxopt.job import Job
 from onnxopt.options import Options
-from onnxopt.pipeline import Pipeline
 from onnxopt.rewrite import Stage
 from onnxopt.rewrite.journal import Journal
 from onnxopt.rules import catalog, select

@@ -13,11 +13,11 @@ from typing import Any, TypeAlias
 import onnx
 
 from onnxopt.errors import BadInput, unknown_name
-from onnxopt.graph.source import Source
+from onnxopt.graph.io.source import Source
+from onnxopt.inputs.feeds import Trial
 from onnxopt.job import Job, Progress
 from onnxopt.options import Options, StrPath
 from onnxopt.rewrite import Rule
-from onnxopt.runtime.feeds import Trial
 from onnxopt.runtime.process import RunFailed, Runtime
 
 ModelLike: TypeAlias = StrPath | onnx.ModelProto

@@ -18,17 +18,17 @@ from onnxopt.api.arguments import (
     trials_of,
 )
 from onnxopt.errors import BadInput
-from onnxopt.graph.source import Source
+from onnxopt.graph.io.source import Source
+from onnxopt.inputs.feeds import Trial
+from onnxopt.inputs.sizes import Shapes
 from onnxopt.job import Job, Progress
 from onnxopt.options import Options
 from onnxopt.report.data import Environment, by_op
 from onnxopt.report.document import Document
 from onnxopt.runtime import profile as profiler
-from onnxopt.runtime.feeds import Trial
+from onnxopt.runtime.loading import runnable
 from onnxopt.runtime.memory import peak_megabytes
-from onnxopt.runtime.probes import runnable
 from onnxopt.runtime.process import RunFailed
-from onnxopt.runtime.sizes import Shapes
 from onnxopt.runtime.timing import Estimate, outcome, race
 
 _ROUNDS = (7, 100_000)

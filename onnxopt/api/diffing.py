@@ -13,13 +13,13 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from onnxopt.api.arguments import ModelLike, source_of
-from onnxopt.graph.load import load
+from onnxopt.check.compare import relative_l2
+from onnxopt.graph.io.load import load
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind, operand
 from onnxopt.graph.values import is_constant, is_float, name_of
 from onnxopt.report.document import Document
 from onnxopt.report.outline import Outline, weights
-from onnxopt.runtime.compare import relative_l2
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from onnxopt.api.arguments import GivenShapes, ModelLike, Paths, Samples, open_job, silently
+from onnxopt.engine.pipeline import Pipeline
 from onnxopt.graph.model import Model
+from onnxopt.inputs.sizes import Shapes
 from onnxopt.job import Job, Progress
 from onnxopt.options import Options, Target
-from onnxopt.pipeline import Pipeline
 from onnxopt.report.data import Summary
 from onnxopt.report.document import Document
 from onnxopt.report.hints import hints
@@ -19,7 +20,6 @@ from onnxopt.rewrite.site import Proposal, Site
 from onnxopt.rules import catalog
 from onnxopt.runtime.flops import Flops, count_flops
 from onnxopt.runtime.process import RunFailed
-from onnxopt.runtime.sizes import Shapes
 
 
 @dataclass(frozen=True)

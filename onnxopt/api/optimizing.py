@@ -14,18 +14,18 @@ from typing import Any
 import onnx
 
 from onnxopt.api.arguments import ModelLike, Paths, open_job, options_of, paths_of, silently
-from onnxopt.api.contest import Contest
 from onnxopt.api.gate import GateFailed, judge
+from onnxopt.engine.before_after import Contest
+from onnxopt.engine.pipeline import Pipeline
+from onnxopt.engine.proof import Attempt, Proof
 from onnxopt.errors import BadInput
-from onnxopt.graph.formats import file_format
+from onnxopt.graph.io.formats import file_format
+from onnxopt.graph.io.publish import check_writable
+from onnxopt.graph.io.save import save, total_bytes
+from onnxopt.graph.io.serialize import serialize
 from onnxopt.graph.model import Model
-from onnxopt.graph.publish import check_writable
-from onnxopt.graph.save import save, total_bytes
-from onnxopt.graph.serialize import serialize
 from onnxopt.job import Job, Progress
 from onnxopt.options import Options, StrPath
-from onnxopt.pipeline import Pipeline
-from onnxopt.proof import Attempt, Proof
 from onnxopt.report.compatibility import oldest_runtime
 from onnxopt.report.data import Environment, Report, Summary
 from onnxopt.report.files import check_report_path, write_report

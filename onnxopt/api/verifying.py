@@ -18,16 +18,16 @@ from onnxopt.api.arguments import (
     source_of,
     trials_of,
 )
+from onnxopt.check.compare import Budget, Difference, Tolerance
+from onnxopt.check.divergence import Divergence, first_divergence
 from onnxopt.errors import BadInput
-from onnxopt.graph.load import load
+from onnxopt.graph.io.load import load
 from onnxopt.graph.model import Model
 from onnxopt.graph.values import Array, name_of
 from onnxopt.job import Progress
 from onnxopt.options import Options
 from onnxopt.report.data import Check
 from onnxopt.report.document import Document
-from onnxopt.runtime.compare import Budget, Difference, Tolerance
-from onnxopt.runtime.divergence import Divergence, first_divergence
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,9 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.graph.inference import type_proto
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import MICROSOFT
+from onnxopt.graph.shapes.inference import type_proto
 from onnxopt.graph.values import Dim, dims, is_constant
 
 

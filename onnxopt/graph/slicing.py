@@ -7,7 +7,7 @@ from typing import NamedTuple
 from onnx_ir import Node
 
 from onnxopt.graph.nodes import DYNAMIC, operand, symbolic_operand
-from onnxopt.graph.symbols import Dim, at_most, function_of, minimum
+from onnxopt.graph.shapes.symbols import Dim, at_most, function_of, minimum
 from onnxopt.graph.values import dims, rank
 
 # Exporters write "to the end" as the largest int32 or int64.

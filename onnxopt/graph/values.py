@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.graph.symbols import Dim as Dim
+from onnxopt.graph.shapes.symbols import Dim as Dim
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 # Dims that compare equal are proven to be equal sizes.

@@ -11,16 +11,16 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
+from onnxopt.analysis.stripe import Stripe, known_dims
 from onnxopt.errors import BadInput, unknown_name
-from onnxopt.graph.inference import forget, infer_graph
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import upstream
+from onnxopt.graph.shapes.inference import forget, infer_graph
 from onnxopt.graph.values import FLOAT, Array, Dim, is_tensor, name_of, rank, set_dims, static_dim
 from onnxopt.interface.conversion import Conversion
 from onnxopt.options import Options
 from onnxopt.rewrite.builder import Builder, Context
 from onnxopt.rules.batch.tiles import BATCH, Repeated, restored
-from onnxopt.rules.stripe import Stripe, known_dims
 from onnxopt.runtime.process import Feed
 
 # The number of rows in the batch, or the axes of inputs that hold it. It is read from the first of them.

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
+from onnxopt.check.probes import before_saturation
 from onnxopt.errors import BadInput
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind
@@ -15,7 +16,6 @@ from onnxopt.graph.slots import takes_half
 from onnxopt.graph.values import FLOAT, dims, is_tensor, name_of, set_dims
 from onnxopt.interface.conversion import Conversion
 from onnxopt.options import Options
-from onnxopt.runtime.probes import before_saturation
 from onnxopt.runtime.process import Feed
 
 _HALF = ir.DataType.FLOAT16

@@ -9,12 +9,12 @@ from onnx_ir import Value
 
 from onnxopt.errors import BadInput, unknown_name
 from onnxopt.graph.edits import remove
-from onnxopt.graph.inference import forget, infer_graph
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import upstream
+from onnxopt.graph.shapes.inference import forget, infer_graph
 from onnxopt.graph.values import dims, is_tensor, name_of, set_dims
+from onnxopt.inputs.samples import check_shape
 from onnxopt.interface.conversion import Conversion
-from onnxopt.runtime.samples import check_shape
 
 
 class FixShapes(Conversion):

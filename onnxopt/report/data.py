@@ -11,16 +11,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
+from onnxopt.check.reference import Verdict
+from onnxopt.check.regions import RegionCheck
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind
+from onnxopt.inputs.sizes import Shapes
 from onnxopt.report.document import Document
 from onnxopt.rewrite.journal import Finding, Refusal, Rewrite
 from onnxopt.runtime.profile import NodeTime
-from onnxopt.runtime.reference import Verdict
-from onnxopt.runtime.regions import RegionCheck
-from onnxopt.runtime.sizes import Shapes
 from onnxopt.runtime.timing import Estimate, Race, outcome
-from onnxopt.tuner.plan import Tuning
+from onnxopt.search.choices.plan import Tuning
 
 
 @dataclass(frozen=True)

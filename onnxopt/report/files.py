@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from onnxopt.errors import BadInput
-from onnxopt.graph.publish import check_writable
+from onnxopt.graph.io.publish import check_writable
 from onnxopt.report.data import Report
 
 _VIEWS = {".json": Report.to_json, ".md": Report.to_markdown, ".html": Report.to_html}

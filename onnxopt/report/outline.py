@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import onnx
 from onnx_ir import Value
 
+from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
-from onnxopt.graph.source import Source
 from onnxopt.graph.values import stored_bytes
 from onnxopt.report.compatibility import oldest_runtime
 from onnxopt.report.data import Summary

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from onnxopt.report import words
 from onnxopt.report.data import Report
 from onnxopt.rewrite.journal import Finding
+from onnxopt.search.choices.plan import ORIGINAL, Decision
 from onnxopt.text import some
-from onnxopt.tuner.plan import ORIGINAL, Decision
 
 
 @dataclass(frozen=True)

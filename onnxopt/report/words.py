@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Literal
 
+from onnxopt.inputs.sizes import Shapes
 from onnxopt.report.compatibility import NEWEST, OLDEST
 from onnxopt.report.data import Check, Environment, Report
-from onnxopt.runtime.sizes import Shapes
 from onnxopt.runtime.timing import Estimate, outcome
 from onnxopt.text import counted, some
 

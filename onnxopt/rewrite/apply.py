@@ -5,9 +5,9 @@ from __future__ import annotations
 from onnx_ir import Node, Value
 
 from onnxopt.graph.edits import remove, replace_output, set_input
-from onnxopt.graph.inference import infer
 from onnxopt.graph.model import Model, defined_in
 from onnxopt.graph.nodes import nested, subgraphs, upstream
+from onnxopt.graph.shapes.inference import infer
 from onnxopt.graph.values import dims, graph_of, is_pinned, name_of, set_dims
 from onnxopt.rewrite.guards import Removal, needs_identity, new_constants
 from onnxopt.rewrite.patch import Patch

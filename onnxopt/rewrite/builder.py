@@ -13,10 +13,10 @@ from onnx_ir import Graph, Node, Value
 
 from onnxopt.graph.cut import cut_out
 from onnxopt.graph.edits import unhook
-from onnxopt.graph.inference import infer
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import MICROSOFT, Signature, signature, upstream
 from onnxopt.graph.nodes import kind as kind_of
+from onnxopt.graph.shapes.inference import infer
 from onnxopt.graph.values import Array, is_tensor, new_constant, numpy_dtype
 from onnxopt.options import Options
 from onnxopt.rewrite.journal import Journal

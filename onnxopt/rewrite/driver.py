@@ -10,9 +10,9 @@ from onnx_ir import Graph, Node, Value
 
 from onnxopt.graph.collector import rarely_collecting
 from onnxopt.graph.edits import sort
-from onnxopt.graph.inference import infer
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import given_inputs, nested, owner, subgraphs
+from onnxopt.graph.shapes.inference import infer
 from onnxopt.graph.values import all_readers, dims, graph_of, is_constant
 from onnxopt.rewrite.apply import apply
 from onnxopt.rewrite.builder import Context

@@ -1,1 +1,1 @@
-"""Everything that runs a model: inputs, comparison, timing."""
+"""Running a model in a child process: sessions, timing, profiles and memory."""

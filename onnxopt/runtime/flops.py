@@ -11,11 +11,11 @@ from typing import TypeAlias
 import onnx
 from onnx_ir import Node, Value
 
+from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import input_at, kind, operand
-from onnxopt.graph.source import Source
 from onnxopt.graph.values import dims, name_of, shape_key, size
-from onnxopt.runtime.probes import Probes, runnable
+from onnxopt.runtime.loading import Probes, runnable
 from onnxopt.runtime.process import Feed, Runtime
 
 Shape: TypeAlias = Sequence[int]

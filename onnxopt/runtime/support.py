@@ -7,12 +7,12 @@ import re
 import onnx
 
 from onnxopt.errors import BadInput
+from onnxopt.graph.io.serialize import serialize
+from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.graph.protos import graphs
-from onnxopt.graph.serialize import serialize
-from onnxopt.graph.source import Source
 from onnxopt.graph.values import SMALL, size
-from onnxopt.runtime.probes import runnable
+from onnxopt.runtime.loading import runnable
 from onnxopt.runtime.process import RunFailed, Runtime, RuntimeLost
 
 # Every runtime that we support loads these.

@@ -9,9 +9,9 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+from onnxopt.graph.io.validity import OLDEST_OPSET
 from onnxopt.graph.ops import RANDOM
 from onnxopt.graph.protos import all_nodes
-from onnxopt.graph.validity import OLDEST_OPSET
 from tests.equivalence.properties import EFFORT, accepted, assert_equivalent
 from tests.kit import IS_OLDEST_RUNTIME, feed_for
 

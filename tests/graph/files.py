@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from onnxopt.graph.load import load
-from onnxopt.graph.save import save
-from onnxopt.graph.source import Source
+from onnxopt.graph.io.load import load
+from onnxopt.graph.io.save import save
+from onnxopt.graph.io.source import Source
 from tests.kit import model, weights
 
 X = weights(2, 160)

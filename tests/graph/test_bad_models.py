@@ -9,10 +9,10 @@ import pytest
 from onnx import helper
 
 from onnxopt import BadInput
-from onnxopt.graph.load import load
-from onnxopt.graph.serialize import serialize
-from onnxopt.graph.source import Source
-from onnxopt.graph.validity import DEEPEST_CALL, DEEPEST_SUBGRAPH
+from onnxopt.graph.io.load import load
+from onnxopt.graph.io.serialize import serialize
+from onnxopt.graph.io.source import Source
+from onnxopt.graph.io.validity import DEEPEST_CALL, DEEPEST_SUBGRAPH
 from tests.graph.files import heavy, store
 from tests.kit import model, rewrite
 

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxopt.graph.load import load
-from onnxopt.graph.source import Source
+from onnxopt.graph.io.load import load
+from onnxopt.graph.io.source import Source
 from onnxopt.graph.values import dims, elements
 from tests.kit import feed_for, model, rewrite, run, weights
 
@@ -193,8 +193,9 @@ def test_a_failure_of_inference_only_leaves_dims_unknown(monkeypatch, error):
     def fail(*_):
         raise error
 
-    for name in ("by_schema", "by_formula", "computed_contents", "control._common"):
-        monkeypatch.setattr(f"onnxopt.graph.inference.{name}", fail)
+    for name in ("by_schema", "by_formula", "computed_contents"):
+        monkeypatch.setattr(f"onnxopt.graph.shapes.inference.{name}", fail)
+    monkeypatch.setattr("onnxopt.graph.shapes.control._common", fail)
     proto = model(
         f"(float[N,M,8] x) => (float[] z) {{ {LOOP.format('Tanh(acc)')}  z = Sin(y) }}", **CONSTANTS
     )

@@ -6,9 +6,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnxopt import BadInput
-from onnxopt.graph.load import load
+from onnxopt.graph.io.load import load
+from onnxopt.graph.io.source import Source
 from onnxopt.graph.protos import graphs
-from onnxopt.graph.source import Source
 from tests.graph.files import store
 from tests.kit import assert_same, check, model, rewrite, run
 

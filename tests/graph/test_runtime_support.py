@@ -3,8 +3,8 @@
 import pytest
 
 from onnxopt import BadInput
-from onnxopt.graph.load import load
-from onnxopt.graph.source import Source
+from onnxopt.graph.io.load import load
+from onnxopt.graph.io.source import Source
 from onnxopt.runtime.support import require_supported, require_valid
 from tests.kit import RUNTIME, model, weights
 

@@ -12,10 +12,10 @@ import onnx
 import pytest
 
 from onnxopt import BadInput, optimize
-from onnxopt.graph.load import load
-from onnxopt.graph.publish import check_writable
-from onnxopt.graph.serialize import serialize
-from onnxopt.graph.source import Source
+from onnxopt.graph.io.load import load
+from onnxopt.graph.io.publish import check_writable
+from onnxopt.graph.io.serialize import serialize
+from onnxopt.graph.io.source import Source
 from tests.graph.files import copy_model, heavy, into_cache, is_like, listing, store
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from onnxopt.graph.symbols import at_most, broadcast, maximum, minimum, new_symbol, product, quotient
+from onnxopt.graph.shapes.symbols import at_most, broadcast, maximum, minimum, new_symbol, product, quotient
 
 A, B = new_symbol(), new_symbol()
 

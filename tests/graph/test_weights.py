@@ -11,14 +11,14 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnxopt import BadInput, optimize
-from onnxopt.graph import save as saving
-from onnxopt.graph.load import load
-from onnxopt.graph.mapped import MappedTensor
-from onnxopt.graph.save import save, total_bytes
-from onnxopt.graph.serialize import serialize
-from onnxopt.graph.source import Source
+from onnxopt.graph.io import save as saving
+from onnxopt.graph.io.load import load
+from onnxopt.graph.io.mapped import MappedTensor
+from onnxopt.graph.io.save import save, total_bytes
+from onnxopt.graph.io.serialize import serialize
+from onnxopt.graph.io.source import Source
 from onnxopt.graph.values import constant
-from onnxopt.runtime.probes import Probes, runnable
+from onnxopt.runtime.loading import Probes, runnable
 from tests.graph.files import X, copy_model, heavy, into_cache, is_like, listing, result, store
 from tests.kit import RUNTIME, model, weights
 

@@ -2,12 +2,12 @@ import numpy as np
 import onnx
 import pytest
 
+from onnxopt.check.probes import before_saturation
 from onnxopt.errors import BadInput
-from onnxopt.graph.load import load
-from onnxopt.graph.source import Source
+from onnxopt.graph.io.load import load
+from onnxopt.graph.io.source import Source
 from onnxopt.interface.io_layout import IoLayout
 from onnxopt.options import Options
-from onnxopt.runtime.probes import before_saturation
 from tests.kit import assert_same, feed_for, model, rewrite, run, weights
 
 NHWC = model(

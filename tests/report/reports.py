@@ -16,7 +16,7 @@ from onnxopt.report.data import (
 )
 from onnxopt.rewrite.journal import Finding, NodeRecord, Refusal, Rewrite
 from onnxopt.runtime.timing import Race
-from onnxopt.tuner.plan import ORIGINAL, Decision, Tuning
+from onnxopt.search.choices.plan import ORIGINAL, Decision, Tuning
 
 # It would act in HTML, in Markdown, in rich's markup and on a terminal.
 AWKWARD = '</script><img src=x onerror="document.title=1">[bold]*a* _b_ `c`|[d](e) @f #1 www.g.h\x1b[2J\n# i'

@@ -6,8 +6,8 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from onnxopt.graph.load import load
-from onnxopt.graph.source import Source
+from onnxopt.graph.io.load import load
+from onnxopt.graph.io.source import Source
 from onnxopt.options import Options
 from onnxopt.report import terminal, words
 from onnxopt.report.compatibility import oldest_runtime

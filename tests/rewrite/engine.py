@@ -2,9 +2,9 @@
 
 import onnx
 
-from onnxopt.graph.load import load
-from onnxopt.graph.serialize import serialize
-from onnxopt.graph.source import Source
+from onnxopt.graph.io.load import load
+from onnxopt.graph.io.serialize import serialize
+from onnxopt.graph.io.source import Source
 from onnxopt.options import Options
 from onnxopt.rewrite import op, rule
 from onnxopt.rewrite.builder import Context

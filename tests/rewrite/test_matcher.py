@@ -1,7 +1,7 @@
 import pytest
 
-from onnxopt.graph.load import load
-from onnxopt.graph.source import Source
+from onnxopt.graph.io.load import load
+from onnxopt.graph.io.source import Source
 from onnxopt.rewrite import ANY_OP, const, op, rule
 from onnxopt.rewrite.index import Index
 from onnxopt.rewrite.pattern import matches

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_ir import Node
 
 from onnxopt.errors import BadInput
-from onnxopt.graph.inference import type_proto
+from onnxopt.graph.io.validity import OLDEST_OPSET
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import (
     Signature,
@@ -22,7 +22,7 @@ from onnxopt.graph.nodes import (
     signature_of,
     subgraphs,
 )
-from onnxopt.graph.validity import OLDEST_OPSET
+from onnxopt.graph.shapes.inference import type_proto
 from onnxopt.graph.values import dims
 from onnxopt.interface.conversion import Conversion
 from onnxopt.interface.opset.meanings import BY_KIND

@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.clamp import CLAMPS, Clamp, as_clamp, bounds
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import readers
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
-from onnxopt.rules.clamp import CLAMPS, Clamp, as_clamp, bounds
 
 # These give NaN just outside their domain.
 _PARTIAL = frozenset({"Acos", "Acosh", "Asin", "Atanh", "Log", "Pow", "Sqrt"})

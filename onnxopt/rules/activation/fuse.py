@@ -5,14 +5,14 @@ from typing import Any
 
 from onnx_ir import Node
 
+from onnxopt.analysis.affine import as_affine, narrowed
+from onnxopt.analysis.blocked import BLOCK, comes_from_conv
+from onnxopt.analysis.clamp import CLAMPS, as_clamp
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.ops import QUANTIZERS
 from onnxopt.graph.values import FLOAT, only_reader, rank
 from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
-from onnxopt.rules.affine import as_affine, narrowed
-from onnxopt.rules.blocked.facts import BLOCK, comes_from_conv
-from onnxopt.rules.clamp import CLAMPS, as_clamp
 
 _PARAMETERS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta"), "Sigmoid": (), "Tanh": ()}
 ACTIVATIONS = CLAMPS | set(_PARAMETERS)

@@ -3,11 +3,11 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import Affine, as_affine, chain_to
+from onnxopt.analysis.clamp import as_clamp
 from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.values import FLOAT, is_constant, only_reader
 from onnxopt.rewrite import Builder, Outcome, op, rule
-from onnxopt.rules.affine import Affine, as_affine, chain_to
-from onnxopt.rules.clamp import as_clamp
 
 # A higher bound stands for none, as an old Clip's default does, and dividing by it would underflow.
 _HIGHEST = 2.0**16

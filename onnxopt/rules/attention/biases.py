@@ -2,6 +2,8 @@ from __future__ import annotations
 
 from onnx_ir import Node
 
+from onnxopt.analysis.layer import as_layer
+from onnxopt.analysis.stripe import known_dims
 from onnxopt.graph.values import only_reader, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 from onnxopt.rules.attention.heads import (
@@ -15,8 +17,6 @@ from onnxopt.rules.attention.heads import (
 )
 from onnxopt.rules.attention.levels import keeps_or_absorbs
 from onnxopt.rules.attention.structure import attention_at, scores_of
-from onnxopt.rules.layer import as_layer
-from onnxopt.rules.stripe import known_dims
 
 
 @rule(op("Softmax", name="softmax"))

@@ -2,13 +2,13 @@ from __future__ import annotations
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.stripe import Unspellable, known_dims, shape_tensor
 from onnxopt.graph.nodes import first_input, kind
 from onnxopt.graph.ops import RESHAPES
 from onnxopt.graph.values import dims, rank, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.attention.heads import LAST_TWO_SWAPPED, spread, untransposed
 from onnxopt.rules.attention.structure import attention_at
-from onnxopt.rules.stripe import Unspellable, known_dims, shape_tensor
 
 
 @rule(op("Softmax", name="softmax"), stage=Stage.RUNTIME)

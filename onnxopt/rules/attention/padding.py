@@ -8,6 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.analysis.layer import Layer, as_layer
+from onnxopt.analysis.stripe import Unspellable
 from onnxopt.graph.nodes import first_input, kind, operand, reads, upstream
 from onnxopt.graph.ops import MEASURES
 from onnxopt.graph.slicing import TO_THE_END
@@ -17,8 +19,6 @@ from onnxopt.rules.attention.heads import BY_HEAD_TRANSPOSED, as_biased, project
 from onnxopt.rules.attention.levels import ABSORBING
 from onnxopt.rules.attention.structure import Attention, attention_at
 from onnxopt.rules.hoisting.prefixes import Claim, Step, prefix_patch, prefix_steps
-from onnxopt.rules.layer import Layer, as_layer
-from onnxopt.rules.stripe import Unspellable
 
 # A narrower layer costs too little to be worth a look at the mask in every run.
 _LEAST_WIDTH = 64

@@ -9,8 +9,8 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.ops import RESHAPES, UNARY
+from onnxopt.graph.shapes.symbols import Dim
 from onnxopt.graph.slicing import real_cuts, span
-from onnxopt.graph.symbols import Dim
 from onnxopt.graph.values import FLOAT, constant, dims, only_reader, rank, readers, size, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rewrite.pattern import matches

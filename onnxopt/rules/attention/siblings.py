@@ -3,10 +3,10 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.layer import Layer, as_layer
 from onnxopt.graph.nodes import kind, operand
 from onnxopt.graph.values import FLOAT, name_of, only_reader, rank, readers
 from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
-from onnxopt.rules.layer import Layer, as_layer
 
 
 @rule(op({"MatMul", "Gemm"}, "x", const("w"), name="first"), stage=Stage.CHOICE)

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.layer import as_layer
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import FLOAT, Array, rank, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
@@ -12,7 +13,6 @@ from onnxopt.rules.attention.heads import (
     between,
     projection,
 )
-from onnxopt.rules.layer import as_layer
 
 # With fewer tokens or narrower heads, too little is saved to pay for the extra nodes.
 _FEWEST_TOKENS = 8

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.analysis.stripe import known_dims, reshape
 from onnxopt.graph.nodes import (
     first_input,
     given_inputs,
@@ -22,12 +23,11 @@ from onnxopt.graph.nodes import (
     subgraphs,
 )
 from onnxopt.graph.ops import RESHAPES
-from onnxopt.graph.symbols import new_symbol
+from onnxopt.graph.shapes.symbols import new_symbol
 from onnxopt.graph.values import FLOAT, Dim, is_float, rank, scalar
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 from onnxopt.rules.batch.offsets import Bags, as_offsets, only_element
 from onnxopt.rules.batch.tiles import batch_of
-from onnxopt.rules.stripe import known_dims, reshape
 
 # A larger body is no bag, and this bounds the recursion through it.
 _MOST_NODES = 48

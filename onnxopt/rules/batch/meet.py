@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 from onnx_ir import Node, Value
 
-from onnxopt.graph.lanes import lanes
+from onnxopt.analysis.lanes import lanes
+from onnxopt.analysis.stripe import known_dims, reshape, shape_tensor
 from onnxopt.graph.nodes import given_inputs, input_at, kind, operand
 from onnxopt.graph.ops import BROADCASTING
-from onnxopt.graph.symbols import quotient
+from onnxopt.graph.shapes.symbols import quotient
 from onnxopt.graph.values import Dim, constant, dims, elements, numpy_dtype, rank, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.batch.tiles import Repeated, as_repeated, batch_of, restored
-from onnxopt.rules.stripe import known_dims, reshape, shape_tensor
 
 
 @rule(op(BROADCASTING - {"PRelu"} | {"MatMul", "Gemm"}, name="node"), stage=Stage.RESTRUCTURE)

@@ -8,8 +8,8 @@ import numpy as np
 from onnx_ir import Value
 
 from onnxopt.graph.nodes import first_input, given_inputs, kind
+from onnxopt.graph.shapes.symbols import at_most, quotient
 from onnxopt.graph.slicing import TO_THE_VERY_END, slices
-from onnxopt.graph.symbols import at_most, quotient
 from onnxopt.graph.values import Dim, constant, elements, rank
 
 

@@ -10,14 +10,14 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.graph.lanes import dims_operand
+from onnxopt.analysis.lanes import dims_operand
+from onnxopt.analysis.stripe import Stripe, Unspellable, known_dims, redo, sources, spans
 from onnxopt.graph.nodes import kind, upstream
 from onnxopt.graph.ops import RESHAPES
 from onnxopt.graph.values import constant, is_constant, is_pinned, readers
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Outcome, Stage, rule
 from onnxopt.rules.batch.account import account
 from onnxopt.rules.batch.tiles import Repeated, as_repeated, batch_of, restored
-from onnxopt.rules.stripe import Stripe, Unspellable, known_dims, redo, sources, spans
 
 # How far back a value is traced to prove that it was spread over the batch, as a first state is.
 _DEEPEST_SPREAD = 12

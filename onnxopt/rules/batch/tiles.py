@@ -6,10 +6,10 @@ from typing import NamedTuple, cast
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.stripe import Stripe, known_dims, on_axis, shape_tensor
 from onnxopt.graph.nodes import first_input, kind
 from onnxopt.graph.values import Dim, dims, set_dims
 from onnxopt.rewrite import Builder
-from onnxopt.rules.stripe import Stripe, known_dims, on_axis, shape_tensor
 
 # The key under which the main graph holds the size of its batch.
 BATCH = "broadcast batch"

@@ -3,12 +3,12 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import AFFINE, ARITHMETIC, as_affine, chain_to, narrowed
+from onnxopt.analysis.blocked import BLOCK, channels, comes_from_conv, is_gate
 from onnxopt.graph.nodes import DYNAMIC, kind, operand
 from onnxopt.graph.values import Array, broadcasts_into, dims, only_reader, readers, scalar, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
 from onnxopt.rules.activation.fuse import as_activation
-from onnxopt.rules.affine import AFFINE, ARITHMETIC, as_affine, chain_to, narrowed
-from onnxopt.rules.blocked.facts import BLOCK, channels, comes_from_conv, is_gate
 
 
 @rule(op(AFFINE, name="last"), stage=Stage.RUNTIME)

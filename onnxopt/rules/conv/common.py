@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.layer import Layer, as_layer
 from onnxopt.graph.nodes import first_input, input_at, kind
 from onnxopt.graph.values import FLOAT, Array, constant, dims, is_constant, only_reader
 from onnxopt.graph.window import Window, window
 from onnxopt.rewrite import Builder, Declined, Patch
 from onnxopt.rules.activation.fuse import as_activation
-from onnxopt.rules.layer import Layer, as_layer
 from onnxopt.rules.layout.views import inverse, to_channels_first
 
 NEEDS_OPSET_11 = Declined("it needs opset 11, which --opset 11 would give")

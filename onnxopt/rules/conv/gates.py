@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.blocked import comes_from_conv, is_gate
 from onnxopt.graph.values import dims, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
-from onnxopt.rules.blocked.facts import comes_from_conv, is_gate
 from onnxopt.rules.blocked.repairs import repeated
 from onnxopt.rules.conv.common import as_convolution, size_of
 

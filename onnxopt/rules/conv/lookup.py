@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.layer import as_layer
 from onnxopt.graph.nodes import operand
 from onnxopt.graph.values import constant, rank, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
-from onnxopt.rules.layer import as_layer
 
 
 @rule(op("MatMul", op("Cast", op("Equal", "ids", const("classes"))), name="node"), stage=Stage.CHOICE)

@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from onnx_ir import Node
 
+from onnxopt.analysis.blocked import channels
+from onnxopt.analysis.channels import NEW, channel_cluster, reindexed
 from onnxopt.graph.nodes import kind
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
-from onnxopt.rules.blocked.facts import channels
-from onnxopt.rules.channels import NEW, channel_cluster, reindexed
 
 _BLOCKS = {"to 8": 8, "to 16": 16}
 

@@ -2,12 +2,12 @@ from __future__ import annotations
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.clamp import bounds
 from onnxopt.graph.nodes import DYNAMIC, kind, operand
 from onnxopt.graph.ops import POOLS
 from onnxopt.graph.values import is_float, is_pinned, readers
 from onnxopt.graph.window import Window, window
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
-from onnxopt.rules.clamp import bounds
 
 _PAD = op("Pad", "x", name="pad", shared=True)
 

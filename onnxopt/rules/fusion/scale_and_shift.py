@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import ARITHMETIC, Affine, as_affine, chain_to, swamps
+from onnxopt.analysis.layer import LAYERS, Layer, as_layer
 from onnxopt.graph.nodes import kind, upstream
 from onnxopt.graph.ops import DISCONTINUOUS, ELEMENTWISE
 from onnxopt.graph.values import rank, readers
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
-from onnxopt.rules.affine import ARITHMETIC, Affine, as_affine, chain_to, swamps
-from onnxopt.rules.layer import LAYERS, Layer, as_layer
 
 # W·(x + c) = W·x + W·c cancels about c times more than the left side does. Pixel means are within this.
 _LARGEST_INPUT_SHIFT = 256

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.stripe import Sources, Stripe, Unspellable, known_dims, redo, spans
 from onnxopt.graph.nodes import first_input, kind
 from onnxopt.graph.ops import (
     CONVOLUTIONS,
@@ -19,7 +20,6 @@ from onnxopt.graph.ops import (
 from onnxopt.graph.values import all_readers, is_constant, is_float, is_pinned
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.hoisting.selection import Selection, passable_sources, selection
-from onnxopt.rules.stripe import Sources, Stripe, Unspellable, known_dims, redo, spans
 
 # These cost far more than copying their inputs, so any lane that they are spared is a gain.
 _COSTLY = CONVOLUTIONS | SOFTMAXES | {"ConvTranspose", "Einsum", "Gemm", "MatMul", "MatMulInteger"}

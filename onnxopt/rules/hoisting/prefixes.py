@@ -9,12 +9,12 @@ from typing import TypeAlias
 
 from onnx_ir import DataType, Graph, Node, Value
 
+from onnxopt.analysis.stripe import Stripe, known_dims, redo
 from onnxopt.graph.nodes import kind
-from onnxopt.graph.symbols import new_symbol
+from onnxopt.graph.shapes.symbols import new_symbol
 from onnxopt.graph.values import Dim, Dims, is_pinned, set_dims
 from onnxopt.rewrite import Builder, Patch
 from onnxopt.rules.hoisting.selection import passable_sources, selection
-from onnxopt.rules.stripe import Stripe, known_dims, redo
 
 # The largest of 1 and some numbers that are known at run time. An axis that is broadcast lies within any.
 Bound: TypeAlias = frozenset[int]

@@ -7,12 +7,12 @@ from typing import cast
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.stripe import Sources, Stripe, on_axis, sources
 from onnxopt.graph.nodes import given_inputs, kind, operand
 from onnxopt.graph.ops import QUANTIZERS, is_tiny_type
 from onnxopt.graph.slicing import TO_THE_END, Cut, real_cuts, sliced_length
 from onnxopt.graph.values import Dim, dims, rank, scalar, size
 from onnxopt.rewrite import Builder
-from onnxopt.rules.stripe import Sources, Stripe, on_axis, sources
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import Affine, as_affine, narrowed
 from onnxopt.graph.nodes import (
     DYNAMIC,
     first_input,
@@ -35,7 +36,6 @@ from onnxopt.graph.ops import (
 )
 from onnxopt.graph.values import dims, is_constant, is_float, numpy_dtype, rank, size, static_dim
 from onnxopt.rewrite import Builder
-from onnxopt.rules.affine import Affine, as_affine, narrowed
 from onnxopt.rules.layout.shuffles import SHUFFLES, channels_last_shuffle
 from onnxopt.rules.layout.views import Perm, inverse, to_channels_first
 

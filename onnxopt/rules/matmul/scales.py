@@ -5,6 +5,7 @@ from typing import TypeAlias
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import Affine, as_affine, narrowed
 from onnxopt.graph.nodes import given_inputs, kind, operand
 from onnxopt.graph.ops import PICKING
 from onnxopt.graph.values import (
@@ -21,7 +22,6 @@ from onnxopt.graph.values import (
     static_dim,
 )
 from onnxopt.rewrite import Builder, Outcome, op, rule
-from onnxopt.rules.affine import Affine, as_affine, narrowed
 
 # The way by which a factor gets from a value up into weights: for each node, producers first, the places
 # of the inputs that must be scaled for its result to be.

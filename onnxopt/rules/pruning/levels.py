@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import as_affine
+from onnxopt.analysis.channels import ChannelCluster
+from onnxopt.analysis.layer import Layer, as_layer
 from onnxopt.graph.nodes import kind, operand
 from onnxopt.graph.ops import ELEMENTWISE, PICKING, RESIZES
 from onnxopt.graph.values import Array, constant, is_float, numpy_dtype, rank, size
 from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder
-from onnxopt.rules.affine import as_affine
-from onnxopt.rules.channels import ChannelCluster
 from onnxopt.rules.fusion.pad import fill_value
-from onnxopt.rules.layer import Layer, as_layer
 
 # They pick elements, or average them.
 _KEEPING = PICKING | RESIZES

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.analysis.blocked import BLOCK, channels
+from onnxopt.analysis.channels import ChannelCluster, channel_cluster, reindexed
+from onnxopt.analysis.layer import LAYERS, as_layer
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import Array, constant, name_of, rank
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rewrite.journal import Finding
-from onnxopt.rules.blocked.facts import BLOCK, channels
-from onnxopt.rules.channels import ChannelCluster, channel_cluster, reindexed
-from onnxopt.rules.layer import LAYERS, as_layer
 from onnxopt.rules.pruning.levels import levels
 
 # A dense model has the odd zero too.

@@ -3,11 +3,11 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
+from onnxopt.analysis.clamp import CLAMPS, as_clamp
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.ops import DEQUANTIZE, QUANTIZE
 from onnxopt.graph.values import only_reader, readers
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
-from onnxopt.rules.clamp import CLAMPS, as_clamp
 from onnxopt.rules.quantized.grid import grid_of
 
 # Short of half a step, at which the direction of rounding would matter.

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import Affine
 from onnxopt.graph.nodes import DYNAMIC, first_input, given_inputs, input_at, kind, operand
 from onnxopt.graph.ops import RESHAPES
 from onnxopt.graph.values import (
@@ -23,7 +24,6 @@ from onnxopt.graph.values import (
     size,
     static_dim,
 )
-from onnxopt.rules.affine import Affine
 from onnxopt.rules.recognition.algebra import (
     ALGEBRAIC,
     ONE,

@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import ARITHMETIC, Affine, as_affine, narrowed
 from onnxopt.graph.nodes import first_input, kind
 from onnxopt.graph.values import FLOAT, Array, dims, numpy_dtype, only_reader, rank, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
-from onnxopt.rules.affine import ARITHMETIC, Affine, as_affine, narrowed
 from onnxopt.rules.recognition.moments import NORMS, ROOTS, Norm, norms_at
 
 # These ops take their statistics in float32, which would cost a float64 its digits.

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.graph.nodes import first_input, kind, upstream
-from onnxopt.graph.symbols import Dim, Symbolic
+from onnxopt.graph.shapes.symbols import Dim, Symbolic
 from onnxopt.graph.values import dims, elements, is_pinned, rank, readers
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Outcome, rule
 from onnxopt.rewrite.guards import removal

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import kind
-from onnxopt.graph.symbols import Dim, product, quotient
+from onnxopt.graph.shapes.symbols import Dim, product, quotient
 from onnxopt.graph.values import Dims, dims, elements, is_constant, is_float
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 

@@ -2,9 +2,9 @@ from __future__ import annotations
 
 from onnx_ir import Node, Value
 
-from onnxopt.graph.inference.formulas import broadcast_dims
 from onnxopt.graph.nodes import fill_of, first_input, given_inputs, kind
 from onnxopt.graph.ops import BROADCASTING
+from onnxopt.graph.shapes.formulas import broadcast_dims
 from onnxopt.graph.values import dims, elements
 from onnxopt.rewrite import Builder, Outcome, const, op, rule
 

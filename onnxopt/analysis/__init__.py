@@ -1,0 +1,1 @@
+"""Questions about a graph that several rule families, or the searches, ask."""

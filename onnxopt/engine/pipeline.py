@@ -1,0 +1,48 @@
+"""The order of the stages."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from onnxopt.graph.model import Model
+from onnxopt.job import Job
+from onnxopt.rewrite import Stage
+from onnxopt.rewrite.driver import Driver, Inspector
+from onnxopt.search.choices.passes import fuse
+from onnxopt.search.choices.plan import Tuning
+from onnxopt.search.choices.tuner import Tuner
+from onnxopt.search.converters import precision_for
+
+
+class Pipeline:
+    """Measures on its first run and remembers, so that each later run gives the same journal."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.precision = precision_for(job)
+        self._tuner = Tuner(job)
+
+    @property
+    def tuning(self) -> Tuning | None:
+        return self._tuner.tuning
+
+    def run(
+        self,
+        model: Model,
+        *,
+        denied: Collection[str] = (),
+        limit: int | None = None,
+        inspector: Inspector | None = None,
+    ) -> Driver:
+        """Rewrite a model that `job.converted` gave, in place. The driver holds the journal."""
+        job = self.job
+        driver = job.driver(model, denied, limit=limit, inspector=inspector)
+        driver.run(Stage.SIMPLIFY)
+        driver.run(Stage.SIMPLIFY, Stage.RESTRUCTURE)
+        if job.options.for_onnxruntime:
+            driver.run(Stage.SIMPLIFY, Stage.RUNTIME)
+        self.precision.convert(driver)
+        if job.options.for_onnxruntime:
+            self._tuner.choose(driver)
+            fuse(driver)
+        return driver

@@ -1,0 +1,191 @@
+"""Proving a result the same and no slower, and rolling back whatever stands in the way."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from onnxopt.check.reference import Verdict
+from onnxopt.check.regions import RegionCheck
+from onnxopt.check.trace import Trace
+from onnxopt.engine.pipeline import Pipeline
+from onnxopt.errors import CheckFailed
+from onnxopt.graph.calls import draws_noise, runs_unknown_op
+from onnxopt.graph.io.source import Source
+from onnxopt.graph.model import Model
+from onnxopt.inputs.feeds import Trial
+from onnxopt.job import Job
+from onnxopt.report.data import Check, Rollback, Timing
+from onnxopt.rewrite import Declined, Patch, Stage
+from onnxopt.rewrite.driver import Driver
+from onnxopt.rewrite.journal import Journal, Rewrite
+from onnxopt.rewrite.site import Site
+from onnxopt.runtime.process import RunFailed
+from onnxopt.runtime.support import require_valid
+from onnxopt.runtime.timing import Race, outcome, race
+
+# A rule that was wrong this often is not trusted anywhere in the model.
+_STRIKES = 2
+# A loss smaller than this is not worth a search, and is too small to find again reliably.
+_LEAST_LOSS = 0.04
+_LEAST_LOSS_MILLISECONDS = 0.02
+
+
+class Attempt:
+    """A rewritten model, and its file for the runtime to load."""
+
+    def __init__(self, job: Job, driver: Driver) -> None:
+        self.model: Model = driver.model
+        self.journal: Journal = driver.journal
+        self._job = job
+
+    @functools.cached_property
+    def file(self) -> Source:
+        return self._job.on_disk(self.model)
+
+
+@dataclass(frozen=True)
+class _ByRegion:
+    """A run in which each rewrite was checked on its own."""
+
+    attempt: Attempt
+    regions: RegionCheck
+    trial: Trial | None
+
+
+@dataclass
+class Proof:
+    pipeline: Pipeline
+    rollbacks: list[Rollback] = field(default_factory=list)
+    _denied: set[str] = field(default_factory=set)
+    _foreseen: _ByRegion | None = None
+
+    @property
+    def job(self) -> Job:
+        return self.pipeline.job
+
+    def run(self, model: Model) -> tuple[Attempt, Check, Timing | None]:
+        """Rewrite a model that `job.converted` gave, and prove the result unless the options say not to."""
+        if not self.job.options.verify:
+            return Attempt(self.job, self.pipeline.run(model)), Check.skipped(), None
+        attempt = self._first_attempt(model)
+        while True:
+            attempt, check = self._make_right(attempt)
+            self.job.progress("Timing")
+            times = self._race(attempt)
+            if times is None:
+                return attempt, check, None
+            timing = Timing.of(times, self.job.reference.trials[0].shapes)
+            # A conversion that was asked for is never rolled back for being slower.
+            is_exact = self.job.options.precision == "fp32" and not self.job.conversions
+            if not (is_exact and self.job.options.timing_decides and self._is_slower(attempt, times)):
+                return attempt, check, timing
+            self.job.progress("Finding what made it slower")
+            guilty = self._bisect(attempt, lambda prefix: self._is_slower(prefix, self._race(prefix)))
+            if guilty is None:
+                return attempt, check, timing
+            self._denied.add(guilty.rule)
+            self._roll_back(
+                guilty.id, guilty.rule, f"the model ran at {times.speedup(1).median:.2f}x its speed"
+            )
+            attempt = self._redo()
+
+    def _first_attempt(self, model: Model) -> Attempt:
+        """Random numbers mostly leave the check undecided, and to foresee that saves a second run."""
+        if self.job.options.precision != "fp32" or not draws_noise(model, model.graph):
+            return Attempt(self.job, self.pipeline.run(model))
+        self._foreseen = self._by_region(model, self.job.reference.trials[:2])
+        return self._redo() if self.rollbacks else self._foreseen.attempt
+
+    def _make_right(self, attempt: Attempt) -> tuple[Attempt, Check]:
+        if self.job.reference.failure is not None:
+            original = self.job.load()
+            # Behind an unknown op no type can be inferred, which says nothing against the model.
+            if not runs_unknown_op(original, original.graph):
+                require_valid(self.job.runtime, self.job.source, original)
+        while True:
+            attempt, verdict = self._pass_end_to_end(attempt)
+            if verdict.excuse is None and verdict.doubt is None:
+                return attempt, Check.of(verdict)
+            known = len(self.rollbacks)
+            run = self._foreseen
+            if run is None or run.attempt is not attempt or all(t is not run.trial for t in verdict.trials):
+                self.job.progress("Checking each rewrite on its own")
+                run = self._by_region(self.job.converted(self.job.load()), verdict.trials)
+            # After a rollback it is another model, which has yet to be checked as a whole.
+            if len(self.rollbacks) == known:
+                return run.attempt, Check.of(verdict, run.regions)
+            attempt = self._redo()
+
+    def _pass_end_to_end(self, attempt: Attempt) -> tuple[Attempt, Verdict]:
+        while (verdict := self._verdict(attempt)).failed:
+            self.job.progress("Finding the rewrite that broke it")
+            guilty = self._bisect(attempt, lambda prefix: self._verdict(prefix).failed)
+            if guilty is None:
+                raise CheckFailed(
+                    f"The model differs even when it is saved with no rewrite: {verdict.problem}."
+                )
+            self._roll_back(guilty.id, guilty.rule, str(verdict.problem))
+            attempt = self._redo()
+        return attempt, verdict
+
+    def _verdict(self, attempt: Attempt) -> Verdict:
+        self.job.progress("Checking the outputs")
+        if self.job.reference.failure is not None:
+            return self.job.reference.check_loading(attempt.file)
+        return self.pipeline.precision.check(attempt.file, attempt.model)
+
+    def _by_region(self, model: Model, trials: Sequence[Trial]) -> _ByRegion:
+        reference = self.job.reference
+        # A batch of one hides broadcasting faults, so the first input is the last resort.
+        trial = min(trials, key=lambda each: (each is reference.trials[0], each.elements), default=None)
+        feed = {} if trial is None else reference.feed_of(trial)
+        regions = RegionCheck(Trace(self.job.runtime, model, feed))
+
+        def inspect(site: Site, patch: Patch) -> Declined | None:
+            if (problem := regions.problem(patch, is_exact=site.rule.stage is not Stage.CONVERT)) is None:
+                return None
+            self._roll_back(site.id, site.rule.name, problem)
+            return Declined(f"it failed its check: {problem}")
+
+        attempt = Attempt(self.job, self.pipeline.run(model, denied=self._denied, inspector=inspect))
+        return _ByRegion(attempt, regions, trial)
+
+    def _redo(self, limit: int | None = None) -> Attempt:
+        model = self.job.converted(self.job.load())
+        return Attempt(self.job, self.pipeline.run(model, denied=self._denied, limit=limit))
+
+    def _bisect(self, attempt: Attempt, is_bad: Callable[[Attempt], bool]) -> Rewrite | None:
+        """The rewrite with which the model turns bad, or None if it is bad with none."""
+        rewrites = attempt.journal.rewrites
+        count = bisect.bisect_left(range(len(rewrites)), True, key=lambda limit: is_bad(self._redo(limit)))
+        return rewrites[count - 1] if count else None
+
+    def _roll_back(self, patch_id: str, rule: str, reason: str) -> None:
+        """Later rewrites build on earlier ones, so one is taken out by denying it in a new run."""
+        self._denied.add(patch_id)
+        if sum(rollback.rule == rule for rollback in self.rollbacks) + 1 >= _STRIKES:
+            self._denied.add(rule)
+        self.rollbacks.append(Rollback(patch_id, rule, reason, whole_rule=rule in self._denied))
+
+    def _race(self, attempt: Attempt) -> Race | None:
+        if not self.job.reference.trials:
+            return None
+        entrants = self.job.entrants(attempt.file)
+        try:
+            return race(self.job.runtime, entrants, self.job.options.threads)
+        except RunFailed:
+            return None
+
+    def _is_slower(self, attempt: Attempt, times: Race | None) -> bool:
+        """A loss counts once it is seen again, in fresh sessions."""
+        return _shows_loss(times) and _shows_loss(self._race(attempt))
+
+
+def _shows_loss(times: Race | None) -> bool:
+    if times is None or outcome(speedup := times.speedup(1)) != "slower":
+        return False
+    loss = times.milliseconds(1).median - times.milliseconds(0).median
+    return speedup.median < 1 - _LEAST_LOSS and loss > _LEAST_LOSS_MILLISECONDS

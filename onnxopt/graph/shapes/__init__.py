@@ -1,0 +1,1 @@
+"""Types, dims and the contents of shape tensors, as far as they can be proven."""

@@ -1,0 +1,23 @@
+"""What inference finds out about a value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnxopt.graph.shapes.symbols import Dim
+
+# Dims in which None stands for "not known".
+Partial: TypeAlias = "Sequence[Dim | None] | None"
+Inferred: TypeAlias = tuple[ir.TypeProtocol | None, Partial]
+
+UNKNOWN: Inferred = (None, None)
+
+
+def overlay(old: Partial, new: Partial) -> Partial:
+    """Two true accounts of one shape, as one. A number beats a symbol, and otherwise `new` beats `old`."""
+    if old is None or new is None or len(old) != len(new):
+        return old if new is None else new
+    return [a if b is None or isinstance(a, int) else b for a, b in zip(old, new, strict=True)]

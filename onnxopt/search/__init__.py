@@ -1,0 +1,1 @@
+"""Decisions that need measurements: equivalent forms, fp16 and int8."""

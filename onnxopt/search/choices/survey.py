@@ -1,0 +1,225 @@
+"""Timing each choice on its own, against the nodes that it would replace."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Generator, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnx_ir import Node, Value
+
+from onnxopt.check.compare import Tolerance, worst
+from onnxopt.check.trace import Trace
+from onnxopt.graph.cut import cut_out
+from onnxopt.graph.nodes import given_inputs, kind, reads, upstream
+from onnxopt.graph.ops import ELEMENTWISE
+from onnxopt.graph.values import dims, is_constant, is_tensor, shape_key, size, stored_bytes
+from onnxopt.rewrite import Rule
+from onnxopt.rewrite.driver import Driver
+from onnxopt.rewrite.guards import new_constants
+from onnxopt.rewrite.site import Proposal, Site
+from onnxopt.rules.conv.common import SAMPLE_SHAPE
+from onnxopt.runtime.process import Feed, RunFailed, Runnable
+from onnxopt.runtime.timing import Race, race
+from onnxopt.search.choices.plan import ORIGINAL, UNTIMED
+
+# A fifth of what the final check allows, as the errors of a model's layers add up.
+_MOST_ERROR = 2e-5
+# A variant that rounds noticeably worse must be this much faster than a more exact one.
+_PRICE_OF_ERROR = 1.04
+# Below this share of the model's work, no gain can be told from noise.
+_LEAST_SHARE = 0.002
+# In multiply-adds: moving one number through memory, and calling one kernel.
+_MOVE, _CALL = 12, 50_000
+
+
+@dataclass(frozen=True)
+class Measurement:
+    # By variant, and under ORIGINAL.
+    milliseconds: dict[str, float] = field(default_factory=dict)
+    best: str | None = None
+    # What the best adds to the weights in memory.
+    added_bytes: int = 0
+    # Why there is no best.
+    reason: str = ""
+
+    @property
+    def gain(self) -> float:
+        return 0.0 if self.best is None else self.milliseconds[ORIGINAL] - self.milliseconds[self.best]
+
+    @property
+    def speedup(self) -> float:
+        return 0.0 if self.best is None else self.milliseconds[ORIGINAL] / self.milliseconds[self.best]
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A place where a choice rule has something to offer."""
+
+    id: str
+    place: str
+    site: Site
+    # What it replaces, producers first, and the values that come out of that.
+    nodes: list[Node]
+    results: list[Value]
+    # Equal for candidates that differ only in the numbers of their weights.
+    key: Hashable
+    work: float
+    result_bytes: int
+    measurement: Measurement = field(default_factory=lambda: Measurement(reason=UNTIMED))
+
+    @property
+    def inputs(self) -> list[Value]:
+        inside = set(self.nodes)
+        return [
+            v for node in self.nodes for v in reads(node) if v.producer() not in inside and not is_constant(v)
+        ]
+
+    def neighbours(self) -> set[Node]:
+        """The nearest nodes before it that are more than elementwise."""
+        inputs = [value for node in self.nodes for value in reads(node)]
+        between = upstream(inputs, lambda node: kind(node) in ELEMENTWISE and node not in self.nodes)
+        values = (*inputs, *(value for node in between for value in given_inputs(node)))
+        return {node for value in values if (node := value.producer()) and node not in self.nodes}
+
+
+class Survey:
+    def __init__(self, driver: Driver, trace: Trace, threads: int | None) -> None:
+        self._driver, self._trace, self._threads = driver, trace, threads
+        self._shapes: dict[Hashable, tuple[int, ...]] = {}
+        self._measured: dict[Hashable, Measurement] = {}
+
+    def candidates(self, rules: Sequence[Rule]) -> list[Candidate]:
+        """Those that are worth timing, the costliest first."""
+        sites: list[Site] = []
+        # What runs in a subgraph has no sample to be timed on.
+        self._driver.run_rules(
+            rules, lambda site: sites.append(site) if site.graph is self._driver.model.graph else None
+        )
+        found = [candidate for site in sites if (candidate := self._candidate(site))]
+        return sorted((each for each in found if each.work >= self._least_work), key=lambda each: -each.work)
+
+    @functools.cached_property
+    def _least_work(self) -> float:
+        return _LEAST_SHARE * self._work(list(self._driver.model.graph))
+
+    def measure(self, candidates: Sequence[Candidate], deadline: float) -> None:
+        """The costliest is timed even if the deadline has passed."""
+        distinct = {
+            each.key: each for each in reversed(candidates) if each.key not in self._measured
+        }.values()
+        self._trace.data([value for each in distinct for value in (*each.inputs, *each.results)])
+        for candidate in candidates:
+            if candidate.key not in self._measured and (
+                candidate is candidates[0] or time.monotonic() < deadline
+            ):
+                self._measured[candidate.key] = self._time(candidate)
+            candidate.measurement = self._measured.get(candidate.key, candidate.measurement)
+
+    def _candidate(self, site: Site) -> Candidate | None:
+        site.context.memo[SAMPLE_SHAPE] = self._shape
+        with contextlib.closing(_proposals(site)) as proposals:
+            if (first := next(proposals, None)) is None:
+                return None
+            results = list(first[1].patch.replacements)
+            nodes = upstream(results, set(first[1].removed.nodes).__contains__)
+        key = (site.rule.name, *map(self._signature, nodes))
+        result_bytes = 4 * sum(math.prod(self._shape(value)) for value in results)
+        return Candidate(site.id, site.place, site, nodes, results, key, self._work(nodes), result_bytes)
+
+    def _shape(self, value: Value) -> tuple[int, ...]:
+        if size(value) is not None or not is_tensor(value):
+            return tuple(map(int, dims(value) or ()))
+        if shape_key(value) not in self._shapes:  # One run for all is far quicker than one for each.
+            results = (each for node in self._driver.model.graph for each in node.outputs if each.name)
+            dynamic = {shape_key(v): v for v in (*results, value) if is_tensor(v) and size(v) is None}
+            missing = {key: each for key, each in dynamic.items() if key not in self._shapes}
+            self._shapes.update(zip(missing, self._trace.shapes(list(missing.values())), strict=True))
+        return self._shapes[shape_key(value)]
+
+    def _signature(self, node: Node) -> Hashable:
+        return (
+            kind(node),
+            str(sorted(map(str, node.attributes.values()))),
+            *map(self._shape, given_inputs(node)),
+        )
+
+    def _work(self, nodes: Sequence[Node]) -> float:
+        """A rough count, in multiply-adds."""
+        total = 0.0
+        for node in nodes:
+            per_element = _MOVE
+            if node.op_type.endswith(("Conv", "ConvTranspose", "ConvInteger")):
+                per_element += math.prod(self._shape(given_inputs(node)[1])[1:])
+            elif "MatMul" in node.op_type or "Gemm" in node.op_type:
+                per_element += self._shape(given_inputs(node)[0])[-1]
+            counted = node.inputs[0] if kind(node) == "ConvTranspose" else node.outputs[0]
+            total += _CALL + per_element * (
+                math.prod(self._shape(counted)) if counted and counted.name else 0
+            )
+        return total
+
+    def _time(self, candidate: Candidate) -> Measurement:
+        wanted = self._trace.data(candidate.results)
+        entrants = {ORIGINAL: self._entrant(candidate.nodes, candidate.results)}
+        added = {}
+        for variant, proposal in _proposals(candidate.site):
+            added[variant] = _added_bytes(proposal)
+            entrants[variant] = self._entrant(
+                proposal.patch.nodes, list(proposal.patch.replacements.values())
+            )
+        try:
+            times = self._race(entrants)
+        except RunFailed as failure:
+            entrants = {name: each for name, each in entrants.items() if self._runs(*each)}
+            if ORIGINAL not in entrants or not 1 < len(entrants) <= len(added):
+                return Measurement(reason=f"it does not run: {failure}")
+            times = self._race(entrants)
+        milliseconds = {name: times.milliseconds(index).low for index, name in enumerate(entrants)}
+        errors = {
+            name: worst(
+                [Tolerance().compare(a, b) for a, b in zip(wanted, outputs.values(), strict=True)]
+            ).error
+            for name, outputs in zip(entrants, times.outputs, strict=True)
+        }
+        exact = [
+            name for name in added if errors.get(name, math.inf) <= max(_MOST_ERROR, 2 * errors[ORIGINAL])
+        ]
+        if not exact:
+            return Measurement(milliseconds, reason="it is not exact enough on this input")
+        best = min(
+            exact, key=lambda name: milliseconds[name] * _PRICE_OF_ERROR ** (errors[name] > _MOST_ERROR / 4)
+        )
+        return Measurement(milliseconds, best, added[best])
+
+    def _race(self, entrants: Mapping[str, tuple[Runnable, Feed]]) -> Race:
+        models, seconds = list(entrants.values()), 0.06 * len(entrants)
+        return race(self._trace.runtime, models, self._threads, seconds=seconds, rounds=(2, 15), outputs=True)
+
+    def _runs(self, model: Runnable, feed: Feed) -> bool:
+        return self._trace.runtime.failure(model, [feed], optimized=True) is None
+
+    def _entrant(self, nodes: Sequence[Node], results: Sequence[Value]) -> tuple[Runnable, Feed]:
+        cut = cut_out(self._driver.model, nodes, results)
+        feed = dict(zip(cut.inputs, self._trace.data(list(cut.inputs.values())), strict=True))
+        return Runnable(cut.proto.SerializeToString()), feed
+
+
+def _proposals(site: Site) -> Generator[tuple[str, Proposal], None, None]:
+    """Each is valid until the next is asked for."""
+    for variant in site.rule.variants or ("",):
+        with site.propose(variant) as outcome:
+            if isinstance(outcome, Proposal):
+                yield variant, outcome
+
+
+def _added_bytes(proposal: Proposal) -> int:
+    """Stored, or computed at load from what is stored."""
+    at_load = (node.outputs[0] for node in proposal.patch.nodes if all(map(is_constant, given_inputs(node))))
+    stored = sum(map(stored_bytes, new_constants(proposal.patch))) - sum(
+        map(stored_bytes, proposal.removed.constants)
+    )
+    return stored + 4 * sum(size(value) or 0 for value in at_load)

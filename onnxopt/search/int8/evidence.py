@@ -1,0 +1,77 @@
+"""The user's samples: some to calibrate on, and the others to judge by."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxopt.graph.model import Model
+from onnxopt.graph.values import static_dim
+from onnxopt.inputs.feeds import Trial
+from onnxopt.runtime.process import Feed
+
+_MOST_CALIBRATION = 16
+# With fewer samples than this on either side, the user is warned.
+_ENOUGH = 3
+
+
+@dataclass(frozen=True)
+class Evidence:
+    calibration: Sequence[Trial]
+    held_out: Sequence[Trial]
+
+    @classmethod
+    def of(cls, trials: Sequence[Trial], original: Model) -> Evidence:
+        real = [trial for trial in trials if trial.is_real]
+        if len(real) == 1:
+            real = _rows(real[0], original)
+        calibration = real[::2][:_MOST_CALIBRATION]
+        used = set(map(id, calibration))
+        return cls(calibration, [trial for trial in real if id(trial) not in used] or real)
+
+    @property
+    def is_circular(self) -> bool:
+        """Whether the one sample has to serve both ends."""
+        return self.calibration[0] is self.held_out[0]
+
+    @property
+    def margin(self) -> float:
+        """How much larger than the typical measured error that of an unseen input is taken to be."""
+        return 2.0 if self.is_circular else 1 + 0.6 / math.sqrt(len(self.held_out))
+
+    @property
+    def headroom(self) -> float:
+        """How much wider than the calibrated range that of an unseen input is taken to be."""
+        return 1 + 0.4 / len(self.calibration)
+
+    @property
+    def warning(self) -> str | None:
+        if len(self.held_out) >= _ENOUGH:
+            return None
+        basis = (
+            "one sample served both to calibrate and to judge"
+            if self.is_circular
+            else f"{len(self.calibration)} to calibrate on and {len(self.held_out)} to judge by"
+        )
+        return (
+            f"The evidence is thin: {basis}. The error is held {self.margin:.1f} times below the budget, "
+            "but other inputs may exceed it. Give 8 or more varied samples."
+        )
+
+
+def _rows(trial: Trial, original: Model) -> list[Trial]:
+    """A batch as two halves, if all inputs and outputs have its axis in front."""
+    arrays = [*trial.feed.values(), *trial.outputs.values()]
+    sizes = {len(data) if isinstance(data, np.ndarray) and data.ndim else 0 for data in arrays}
+    is_fixed = any(static_dim(value, 0) is not None for value in original.required_inputs)
+    if is_fixed or len(sizes) != 1 or (batch := sizes.pop()) < 2:
+        return [trial]
+
+    def part(side: Feed, rows: slice) -> Feed:
+        return {name: data[rows] for name, data in side.items()}
+
+    halves = slice(batch // 2), slice(batch // 2, None)
+    return [Trial(part(trial.feed, half), part(trial.outputs, half), is_real=True) for half in halves]

@@ -1,0 +1,112 @@
+"""Finding the layers that could be quantized, and calibrating them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx_ir import Node, Value
+
+from onnxopt.analysis.layer import Layer, as_layer
+from onnxopt.graph.io.source import Source
+from onnxopt.graph.model import Model
+from onnxopt.graph.nodes import input_at, kind, operand
+from onnxopt.graph.values import FLOAT, dims, is_constant, name_of
+from onnxopt.job import Job
+from onnxopt.rewrite import ANY_OP, Builder, Outcome, Rule, Stage, op
+from onnxopt.search.int8.calibration import calibrate
+from onnxopt.search.int8.codings import find_codings
+from onnxopt.search.int8.conv import Conv, ride
+from onnxopt.search.int8.dense import Dense
+from onnxopt.search.int8.evidence import Evidence
+from onnxopt.search.int8.grid import PER_CHANNEL_OPSET, Coding
+from onnxopt.search.int8.regions import Regions, find_steps, riding
+from onnxopt.search.int8.unit import Assignment, Form, Unit
+
+_DYNAMIC = [form for form in Form if form is not Form.STATIC]
+
+
+@dataclass(frozen=True)
+class Survey:
+    units: Sequence[Unit]
+    regions: Regions
+    codings: Mapping[Value, Coding]
+    # The elements in each value of a region, at the size to time at.
+    sizes: Mapping[Value, int]
+    # The layers that are no part of a unit, by name, and why.
+    excluded: Mapping[str, str]
+
+    def rule(self, assignment: Assignment, model: Model) -> Rule:
+        """The rule that carries an assignment out, in any copy of the surveyed model."""
+        nodes = {name_of(node): node for node in model.graph}
+        units = {nodes[unit.name]: unit for unit in assignment}
+        active = riding(self.regions.steps, {unit.layers[0].node for unit in assignment})
+        riders = {nodes[name_of(step.node)]: step for step in active if not step.is_conv}
+
+        def quantize(g: Builder, node: Node) -> Outcome:
+            if (step := riders.get(node)) is not None:
+                *inputs, output = (self.codings[value] for value in step.values)
+                return g.replace_values(ride(g, node, inputs, output))
+            if (unit := units.get(node)) is None:
+                return None
+            layers = [found for own in unit.layers if (found := as_layer(nodes[name_of(own.node)]))]
+            return g.replace_values(unit.build(g, layers, assignment[unit]), note=assignment[unit].value)
+
+        equation = "layer(x, W) ≈ scale · layer(round(x), round(W))"
+        return Rule("quantize", "int8", equation, Stage.CONVERT, (op(ANY_OP, name="node"),), quantize)
+
+
+def survey(job: Job, model: Model, file: Source, evidence: Evidence, keep: Collection[str]) -> Survey:
+    kept = {node for node in model.nodes() if node.name in keep}
+    layers = [layer for node in model.nodes() if (layer := as_layer(node)) is not None]
+    excluded = {
+        name_of(layer.node): reason
+        for layer in layers
+        if (reason := "it is named by --keep-fp32" if layer.node in kept else _obstacle(layer, model))
+    }
+    convs: list[Layer] = []
+    siblings: dict[Value, list[Layer]] = {}
+    for layer in (layer for layer in layers if name_of(layer.node) not in excluded):
+        (convs if kind(layer.node) == "Conv" else siblings.setdefault(layer.x, [])).append(layer)
+
+    steps = find_steps(model.graph, {conv.node for conv in convs}, kept)
+    watched = [(value, 1) for step in steps for value in step.values]
+    feeds = [job.reference.feed_of(trial) for trial in evidence.calibration]
+    calibration = calibrate(job, file, feeds, [*watched, *((x, -1) for x in siblings)], convs)
+    seen = calibration.activations
+    steps = [step for step in steps if all(seen[v, 1].is_usable for v in step.values)]
+    usable = {step.node for step in steps if step.is_conv}
+    steps = riding(steps, usable)
+
+    codings = find_codings(steps, calibration, evidence.headroom)
+    is_native = job.options.for_onnxruntime
+    per_channel = is_native or model.opset >= PER_CHANNEL_OPSET
+    units: list[Unit] = [
+        Conv(conv, calibration, codings, per_channel) for conv in convs if conv.node in usable
+    ]
+    units += [
+        Dense(group, seen[x, -1], _DYNAMIC if is_native else [Form.STATIC], evidence.headroom, per_channel)
+        for x, group in siblings.items()
+        if seen[x, -1].is_usable
+    ]
+    covered = {layer.node for unit in units for layer in unit.layers}
+    unfit = "on the samples its activations are empty, one-dimensional or not finite"
+    unseen = {name_of(layer.node): unfit for layer in layers if layer.node not in covered}
+    sizes = {value: math.prod(seen[value, 1].shapes[0]) for value in codings}
+    return Survey(units, Regions(steps), codings, sizes, unseen | excluded)
+
+
+def _obstacle(layer: Layer, model: Model) -> str | None:
+    node = layer.node
+    if node.graph is not model.graph:
+        return "it is inside an If or a Loop, where it cannot be calibrated"
+    if layer.weight.dtype != FLOAT:
+        return "it is not float32"
+    if kind(node) == "ConvTranspose":
+        return "ConvTranspose has no int8 kernel"
+    if is_constant(layer.x) or operand(node, "transA"):
+        return "its input is constant or transposed"
+    if any(size != 1 for size in (dims(input_at(node, 2)) or ())[:-1]):
+        return "its bias differs from row to row"
+    return None

@@ -1,0 +1,72 @@
+"""What one choice is made for: a Conv, or the dense layers that read one value."""
+
+from __future__ import annotations
+
+import abc
+import enum
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from onnx_ir import Value
+
+from onnxopt.analysis.layer import Layer
+from onnxopt.graph.values import Array, name_of
+from onnxopt.rewrite import Builder
+from onnxopt.search.int8.calibration import Activation
+
+# Errors are estimated on this many positions and output channels.
+SOME = 128
+
+
+class Form(enum.StrEnum):
+    PER_TENSOR = "dynamic, a scale per tensor"
+    SMOOTHED = "dynamic, smoothed, a scale per tensor"
+    PER_TOKEN = "dynamic, smoothed, a scale per token"
+    ROTATED = "dynamic, smoothed and rotated, a scale per tensor"
+    ROTATED_PER_TOKEN = "dynamic, smoothed and rotated, a scale per token"
+    BLOCKS = "block-wise MatMulNBits"
+    STATIC = "static"
+
+    @property
+    def is_per_token(self) -> bool:
+        return self in (Form.PER_TOKEN, Form.ROTATED_PER_TOKEN)
+
+    @property
+    def rotates(self) -> bool:
+        return self in (Form.ROTATED, Form.ROTATED_PER_TOKEN)
+
+
+class Unit(abc.ABC):
+    forms: Sequence[Form]
+    # The mean square of the layers' results.
+    power: float
+
+    def __init__(self, layers: Sequence[Layer], seen: Activation) -> None:
+        self.layers, self.seen = layers, seen
+        self.name = name_of(layers[0].node)
+
+    @abc.abstractmethod
+    def noise(self, form: Form) -> float:
+        """The mean square of the error that the form causes in the layers' results."""
+
+    @abc.abstractmethod
+    def result_shape(self, layer: Layer, sample: int) -> tuple[int, ...]: ...
+
+    @abc.abstractmethod
+    def build(
+        self, g: Builder, layers: Sequence[Layer], form: Form, *, mock: bool = False
+    ) -> dict[Value, Value]:
+        """The replacements for `layers`, which are this unit's in some copy of the model.
+
+        A `mock` is only to be timed, so its weights may be any.
+        """
+
+
+# A unit that is left out stays in fp32.
+Assignment: TypeAlias = dict[Unit, Form]
+
+
+def some(array: Array, axis: int = 0) -> Array:
+    picks = np.linspace(0, array.shape[axis] - 1, min(SOME, array.shape[axis])).astype(int)
+    return array[(slice(None),) * axis + (picks,)]  # `take` would first copy a transposed matrix whole.
