@@ -102,7 +102,7 @@ class Job:
         # With one row, nothing repeats, and --broadcast has nothing to save.
         samples, needs_batch = self._samples(model), bool(self.options.broadcast)
         # Only our own exact rewrites are sure to keep the inner values.
-        looks_inside = bool(self.rules) and self.options.precision == "fp32"
+        looks_inside = bool(self.rules) and self.options.precision_spec.is_exact
         return Reference(
             self.runtime,
             self._original_file,

@@ -8,20 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, get_args
 
 from onnxopt.errors import BadInput, unknown_name
+from onnxopt.precision import PRECISIONS, Precision
+from onnxopt.target import PORTABLE, TARGETS, Stage, Target
 
 StrPath: TypeAlias = str | os.PathLike[str]
-Target: TypeAlias = Literal["ort-cpu", "portable"]
+TargetName: TypeAlias = Literal["ort-cpu", "portable"]
 PrecisionName: TypeAlias = Literal["fp32", "fp16", "fp16-weights", "int8"]
 IoPrecision: TypeAlias = Literal["keep", "fp16"]
 IoLayout: TypeAlias = Literal["keep", "nchw"]
 
-_TUNE_SECONDS = {"int8": 120.0}
-_MAX_ERRORS = {"fp16": 0.01, "fp16-weights": 0.01, "int8": 0.05}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    target: Target = "ort-cpu"
+    target: TargetName = "ort-cpu"
     samples: Sequence[StrPath | Mapping[str, Any]] = ()
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     threads: int | None = None
@@ -56,7 +55,7 @@ class Options:
             if isinstance(given := getattr(self, name), str | os.PathLike | Mapping):
                 object.__setattr__(self, name, (given,))
         choices = {
-            "target": Target,
+            "target": TargetName,
             "precision": PrecisionName,
             "io_precision": IoPrecision,
             "io_layout": IoLayout,
@@ -69,14 +68,20 @@ class Options:
         if not self.tune_seconds >= 0:
             raise BadInput(f"--tune takes a number of seconds, 0 or more, not {self.tune}.")
 
+        precision = self.precision_spec
         for flag, is_given, needed, is_met in (
             ("--batch-size", self.batch_size is not None, "--broadcast NAME", self.broadcast),
             ("--broadcast-fp16", self.broadcast_fp16, "--broadcast NAME", self.broadcast),
-            ("--max-error", self.max_error is not None, "a --precision below fp32", self.precision != "fp32"),
-            ("--keep-fp32", self.keep_fp32, "a --precision below fp32", self.precision != "fp32"),
-            ("--require-fp16", self.require_fp16, "--precision fp16", self.precision.startswith("fp16")),
-            ("--metric", self.metric is not None, "--precision int8", self.precision == "int8"),
-            ("--plan", self.plan is not None, "--target ort-cpu and no fp16", self.for_onnxruntime),
+            ("--max-error", self.max_error is not None, "a --precision below fp32", not precision.is_exact),
+            ("--keep-fp32", self.keep_fp32, "a --precision below fp32", not precision.is_exact),
+            ("--require-fp16", self.require_fp16, "--precision fp16", precision.stores_fp16),
+            ("--metric", self.metric is not None, "--precision int8", precision.is_quantized),
+            (
+                "--plan",
+                self.plan is not None,
+                "--target ort-cpu and no fp16",
+                self.target_spec.runs(Stage.CHOICE),
+            ),
         ):
             if is_given and not is_met:
                 raise BadInput(f"{flag} has no meaning without {needed}.")
@@ -85,20 +90,22 @@ class Options:
 
     @property
     def tune_seconds(self) -> float:
-        return _TUNE_SECONDS.get(self.precision, 30.0) if self.tune is None else self.tune
+        return self.precision_spec.tune_seconds if self.tune is None else self.tune
 
     @property
     def error_budget(self) -> float:
         """The relative L2 error allowed on each output, once the numbers are narrowed."""
-        return _MAX_ERRORS.get(self.precision, 0.0) if self.max_error is None else self.max_error
+        return self.precision_spec.error_budget if self.max_error is None else self.max_error
 
     @property
-    def for_onnxruntime(self) -> bool:
-        """Whether the output may be shaped for ONNX Runtime's CPU provider, and use its own ops."""
-        # An fp16 model is bound for GPUs and ARM.
-        return self.target == "ort-cpu" and self.precision != "fp16"
+    def precision_spec(self) -> Precision:
+        return PRECISIONS[self.precision]
+
+    @property
+    def target_spec(self) -> Target:
+        return PORTABLE if self.precision_spec.computes_fp16 else TARGETS[self.target]
 
     @property
     def timing_decides(self) -> bool:
         """Whether a measurement may change the output. If not, every run writes the same bytes."""
-        return self.for_onnxruntime and self.tune_seconds > 0 and self.plan is None
+        return self.target_spec.runs(Stage.CHOICE) and self.tune_seconds > 0 and self.plan is None

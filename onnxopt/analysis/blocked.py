@@ -8,8 +8,6 @@ from onnxopt.graph.nodes import given_inputs, kind
 from onnxopt.graph.ops import CONVOLUTIONS, ELEMENTWISE, GLOBAL_POOLS, POOLS
 from onnxopt.graph.values import FLOAT, dims, is_constant, rank, static_dim
 
-# Channels to a block with AVX-512. AVX2 has 8, so whole blocks of 16 are whole there too.
-BLOCK = 16
 _PASSING = ELEMENTWISE | POOLS | GLOBAL_POOLS | {"BatchNormalization", "Concat", "Resize", "Upsample"}
 
 

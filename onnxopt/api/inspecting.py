@@ -10,7 +10,7 @@ from onnxopt.engine.pipeline import Pipeline
 from onnxopt.graph.model import Model
 from onnxopt.inputs.sizes import Shapes
 from onnxopt.job import Job, Progress
-from onnxopt.options import Options, Target
+from onnxopt.options import Options, TargetName
 from onnxopt.report.data import Summary
 from onnxopt.report.document import Document
 from onnxopt.report.hints import hints
@@ -49,7 +49,7 @@ def inspect(
     *,
     samples: Samples = (),
     shapes: GivenShapes | None = None,
-    target: Target = "ort-cpu",
+    target: TargetName = "ort-cpu",
     custom_ops: Paths = (),
     progress: Progress = silently,
 ) -> Inspection:
@@ -84,7 +84,7 @@ def _outlook(job: Job, model: Model) -> Outlook:
                     places[site.id] = site.rule.name
                     return
 
-    if job.options.for_onnxruntime:
+    if job.options.target_spec.runs(Stage.CHOICE):
         driver.run(Stage.CHOICE, choose=note)
         driver.run_rules(fusions)
     return Outlook(

@@ -116,7 +116,9 @@ def _prove(job: Job) -> tuple[Attempt, Report]:
     job.progress("Rewriting")
     proof = Proof(Pipeline(job))
     attempt, check, timing = proof.run(job.converted(loaded))
-    is_exact = options.precision == "fp32" and options.io_precision == "keep" and not options.broadcast_fp16
+    is_exact = (
+        options.precision_spec.is_exact and options.io_precision == "keep" and not options.broadcast_fp16
+    )
     return attempt, Report(
         input=job.source.label if isinstance(job.source.given, Path) else None,
         target=options.target,

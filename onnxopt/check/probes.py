@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from onnxopt.graph.calls import draws_noise
+from onnxopt.graph.marks import EXPOSED
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import first_input, given_inputs, kind, nested, operand, reads, subgraphs
 from onnxopt.graph.ops import DISCONTINUOUS, PICKING
@@ -35,7 +36,7 @@ def find_probes(model: Model, deciding: Collection[str]) -> Probes:
     made = {name for node in nodes for name in node.output}
     outputs = [name for value in model.graph.outputs if (name := before_saturation(name_of(value))) in made]
     # These were inner values of the file.
-    outputs += [name_of(value) for value in model.graph.outputs if "exposed" in value.meta]
+    outputs += [name_of(value) for value in model.graph.outputs if EXPOSED.get(value)]
     inner = (value for node in model.graph for value in node.outputs if not value.is_graph_output())
     outputs += [name_of(value) for value in inner if value.name in deciding]
     return Probes(tuple(nodes), tuple(dict.fromkeys(outputs)), draws_noise(model, model.graph))

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, get_args
 import click
 
 from onnxopt.cli import config
-from onnxopt.options import Options, Target
+from onnxopt.options import Options, TargetName
 
 Flag: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -95,7 +95,7 @@ threads = click.option(
 )
 target = click.option(
     "--target",
-    type=click.Choice(get_args(Target)),
+    type=click.Choice(get_args(TargetName)),
     default=Options.target,
     show_default=True,
     help="ort-cpu may use ONNX Runtime's own ops. portable keeps to standard ops, for any runtime.",

@@ -11,7 +11,7 @@ from onnxopt.rewrite.driver import Driver, Inspector
 from onnxopt.search.choices.passes import fuse
 from onnxopt.search.choices.plan import Tuning
 from onnxopt.search.choices.tuner import Tuner
-from onnxopt.search.converters import precision_for
+from onnxopt.search.converters import converter_for
 
 
 class Pipeline:
@@ -19,7 +19,7 @@ class Pipeline:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.precision = precision_for(job)
+        self.converter = converter_for(job)
         self._tuner = Tuner(job)
 
     @property
@@ -35,14 +35,15 @@ class Pipeline:
         inspector: Inspector | None = None,
     ) -> Driver:
         """Rewrite a model that `job.converted` gave, in place. The driver holds the journal."""
-        job = self.job
+        job, target = self.job, self.job.options.target_spec
         driver = job.driver(model, denied, limit=limit, inspector=inspector)
         driver.run(Stage.SIMPLIFY)
         driver.run(Stage.SIMPLIFY, Stage.RESTRUCTURE)
-        if job.options.for_onnxruntime:
+        if target.runs(Stage.RUNTIME):
             driver.run(Stage.SIMPLIFY, Stage.RUNTIME)
-        self.precision.convert(driver)
-        if job.options.for_onnxruntime:
+        self.converter.convert(driver)
+        if target.runs(Stage.CHOICE):
             self._tuner.choose(driver)
+        if target.runs(Stage.FUSE):
             fuse(driver)
         return driver

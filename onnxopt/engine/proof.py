@@ -79,7 +79,7 @@ class Proof:
                 return attempt, check, None
             timing = Timing.of(times, self.job.reference.trials[0].shapes)
             # A conversion that was asked for is never rolled back for being slower.
-            is_exact = self.job.options.precision == "fp32" and not self.job.conversions
+            is_exact = self.job.options.precision_spec.is_exact and not self.job.conversions
             if not (is_exact and self.job.options.timing_decides and self._is_slower(attempt, times)):
                 return attempt, check, timing
             self.job.progress("Finding what made it slower")
@@ -94,7 +94,7 @@ class Proof:
 
     def _first_attempt(self, model: Model) -> Attempt:
         """Random numbers mostly leave the check undecided, and to foresee that saves a second run."""
-        if self.job.options.precision != "fp32" or not draws_noise(model, model.graph):
+        if not self.job.options.precision_spec.is_exact or not draws_noise(model, model.graph):
             return Attempt(self.job, self.pipeline.run(model))
         self._foreseen = self._by_region(model, self.job.reference.trials[:2])
         return self._redo() if self.rollbacks else self._foreseen.attempt
@@ -135,7 +135,7 @@ class Proof:
         self.job.progress("Checking the outputs")
         if self.job.reference.failure is not None:
             return self.job.reference.check_loading(attempt.file)
-        return self.pipeline.precision.check(attempt.file, attempt.model)
+        return self.pipeline.converter.check(attempt.file, attempt.model)
 
     def _by_region(self, model: Model, trials: Sequence[Trial]) -> _ByRegion:
         reference = self.job.reference

@@ -6,11 +6,13 @@ from collections import defaultdict
 
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import reads, subgraphs
 from onnxopt.graph.values import graph_of
 
 # The inputs of a wider node are held in a list, and not copied at each change.
 _WIDE = 256
+_OUTPUT_PLACES = Mark[dict[Value, list[int]]]("output places")
 
 
 def set_input(node: Node, index: int, value: Value) -> None:
@@ -43,12 +45,13 @@ def remove(node: Node) -> None:
 
 def replace_output(old: Value, new: Value) -> None:
     graph = graph_of(old)
-    places = graph.meta.get("output places", {}).get(old)
+    known = _OUTPUT_PLACES.get(graph) or {}
+    places = known.get(old)
     if not places or any(index >= len(graph.outputs) or graph.outputs[index] is not old for index in places):
-        graph.meta["output places"] = found = defaultdict(list)
+        known = _OUTPUT_PLACES.set(graph, defaultdict(list))
         for index, value in enumerate(graph.outputs):
-            found[value].append(index)
-    graph.meta["output places"][new] = places = graph.meta["output places"].pop(old)
+            known[value].append(index)
+    known[new] = places = known.pop(old)
     for index in places:
         graph.outputs[index] = new
 

@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.graph.marks import OWNER
 from onnxopt.graph.values import Array, constant, elements, new_constant, rank, set_dims, size
 
 MICROSOFT = "com.microsoft"
@@ -194,7 +195,7 @@ def passed_on(result: Value) -> Value:
 
 def owner(graph: Graph) -> Node | None:
     """The node that holds a subgraph."""
-    return cast(Node | None, graph.meta.get("owner"))
+    return OWNER.get(graph)
 
 
 def nested(nodes: Iterable[Node]) -> Iterator[Node]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.graph.marks import KEPT, Mark
 from onnxopt.graph.shapes.symbols import Dim as Dim
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -22,6 +23,10 @@ SMALL = 1024
 SHAPE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 SHAPE_SIZED = 64
 
+CONTENTS = Mark[Array]("contents")
+_ARRAY = Mark[Array]("array")
+_DIMS = Mark[Dims | None]("dims")
+
 
 def is_constant(value: Value | None) -> bool:
     """An initializer that is also an input is only a default, and so no constant."""
@@ -31,11 +36,11 @@ def is_constant(value: Value | None) -> bool:
 def constant(value: Value | None) -> Array | None:
     if value is None or value.const_value is None or value.is_graph_input():
         return None
-    if "array" in value.meta.data:
-        return cast(Array, value.meta["array"])
+    if (array := _ARRAY.get(value)) is not None:
+        return array
     array = value.const_value.numpy()
     if array.size <= SMALL:
-        value.meta["array"] = array
+        _ARRAY.set(value, array)
     return array
 
 
@@ -53,7 +58,7 @@ def contents(value: Value | None) -> Array | None:
     if value is None:
         return None
     if value.const_value is None:
-        return cast("Array | None", value.meta.data.get("contents"))
+        return CONTENTS.get(value)
     is_shape_like = value.dtype in SHAPE_TYPES and value.const_value.size <= SHAPE_SIZED
     array = constant(value) if is_shape_like else None
     return None if array is None else array.astype(object)
@@ -94,13 +99,11 @@ def new_constant(array: Array) -> Value:
 
 def dims(value: Value | None) -> Dims | None:
     """The proven dims, or None if even the rank is unknown. `Value.shape` is only what a file declares."""
-    # `meta` is a UserDict, whose own methods are slow.
-    proven: Dims | None = None if value is None else value.meta.data.get("dims")
-    return proven
+    return None if value is None else _DIMS.get(value)
 
 
 def set_dims(value: Value, proven: Sequence[Dim] | None) -> None:
-    value.meta["dims"] = None if proven is None else tuple(proven)
+    _DIMS.set(value, None if proven is None else tuple(proven))
 
 
 def shape_key(value: Value) -> Hashable:
@@ -153,7 +156,7 @@ def broadcasts_into(shape: Sequence[Dim], target: Dims | None) -> bool:
 
 def is_pinned(value: Value) -> bool:
     """Whether the value must survive under its name: an output, or one that the user keeps."""
-    return value.is_graph_output() or "kept" in value.meta.data
+    return value.is_graph_output() or bool(KEPT.get(value))
 
 
 def why_pinned(value: Value) -> str:

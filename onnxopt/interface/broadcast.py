@@ -62,7 +62,7 @@ class Broadcast(Conversion):
             batch = known_dims(inputs[plan.batch[0][0]])[plan.batch[0][1]]
             for name, axis in plan.batch:
                 set_dims(inputs[name], Stripe(axis, 1).within(known_dims(inputs[name]), batch))
-        model.graph.meta[BATCH] = batch
+        BATCH.set(model.graph, batch)
         for name, rows in plan.rows.items():
             self._shrink(model, inputs[name], Stripe(0, batch, inner=rows))
         forget(model.graph)

@@ -8,6 +8,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.check.probes import before_saturation
 from onnxopt.errors import BadInput
+from onnxopt.graph.marks import KEPT
 from onnxopt.graph.model import Model
 from onnxopt.graph.shapes.inference import infer
 from onnxopt.graph.values import Dims, dims, is_tensor, name_of, rank, set_dims
@@ -107,8 +108,7 @@ def _take_over(model: Model, old: Value, new: Value) -> None:
     if declared is not None and len(declared) == len(perm):
         new.shape = ir.Shape([declared[a] for a in perm], denotations=map(declared.get_denotation, perm))
     old.shape = None
-    if old.meta.pop("kept", False):
-        new.meta["kept"] = True
+    KEPT.move(old, new)
 
 
 def _transpose(model: Model, x: Value, perm: Perm, result: str | None) -> Node:

@@ -10,6 +10,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.check.probes import before_saturation
 from onnxopt.errors import BadInput
+from onnxopt.graph.marks import EXPOSED, KEPT
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.slots import takes_half
@@ -51,7 +52,8 @@ class IoPrecision(Conversion):
             half = _add_cast(model, value, _HALF, name)
             half.shape, half.doc_string, value.shape = value.shape, value.doc_string, None
             half.metadata_props.update(value.metadata_props)
-            half.meta.update({mark: True for mark in ("kept", "exposed") if value.meta.pop(mark, False)})
+            KEPT.move(value, half)
+            EXPOSED.move(value, half)
             graph.outputs[:] = [half if output is value else output for output in graph.outputs]
         graph.sort()
         return model

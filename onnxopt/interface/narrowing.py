@@ -9,6 +9,7 @@ from onnx_ir import Value
 
 from onnxopt.errors import BadInput, unknown_name
 from onnxopt.graph.edits import remove
+from onnxopt.graph.marks import EXPOSED, KEPT
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import upstream
 from onnxopt.graph.shapes.inference import forget, infer_graph
@@ -75,7 +76,7 @@ class CutAtOutputs(Conversion):
             if value not in wanted and not value.is_graph_input():
                 value.shape = None
         graph.outputs[:] = wanted
-        kept = [value for node in graph for value in node.outputs if "kept" in value.meta]
+        kept = [value for node in graph for value in node.outputs if KEPT.get(value)]
         needed = set(upstream([*wanted, *kept], lambda node: node.graph is graph))
         for node in [node for node in reversed(graph) if node not in needed]:
             remove(node)
@@ -88,7 +89,7 @@ def _expose(model: Model, value: Value) -> None:
             f"The type of {value.name!r} is not known, as it comes from an op without a schema, and an "
             "output must have one. Give --outputs another value."
         )
-    value.meta["exposed"] = True
+    EXPOSED.set(value, True)
     names = model.dim_names()
     if (proven := dims(value)) is not None:
         value.shape = ir.Shape(dim if isinstance(dim, int) else names.get(dim) for dim in proven)

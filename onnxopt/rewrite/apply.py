@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnx_ir import Node, Value
 
 from onnxopt.graph.edits import remove, replace_output, set_input
+from onnxopt.graph.marks import KEPT, LIKE
 from onnxopt.graph.model import Model, defined_in
 from onnxopt.graph.nodes import nested, subgraphs, upstream
 from onnxopt.graph.shapes.inference import infer
@@ -62,8 +63,7 @@ def _pass_on_name(model: Model, old: Value, new: Value) -> None:
         new.doc_string = old.doc_string
         new.metadata_props.update(old.metadata_props)
     new.name = name
-    if old.meta.pop("kept", False):
-        new.meta["kept"] = True
+    KEPT.move(old, new)
     if old.is_graph_output():
         new.type, new.shape = old.type, old.shape
         old.shape = None
@@ -73,10 +73,10 @@ def _pass_on_name(model: Model, old: Value, new: Value) -> None:
 def _name_new(model: Model, added: list[Node], parts: list[Node], dead: set[Node]) -> None:
     """A node that stands for several is named after them all, in the order in which they ran."""
     whole = shortened("+".join(map(name_of, parts)) or "patch", _LONGEST_NAME)
-    heirs = {node for node in added if "like" in node.meta} or set(added[-1:])
+    heirs = {node for node in added if LIKE.get(node) is not None} or set(added[-1:])
     free = {name_of(node) for node in dead}
     for node in added:
-        like = node.meta.pop("like", None)
+        like = LIKE.pop(node)
         if node not in heirs:
             wanted = f"{name_of(parts[-1]) if parts else whole}/{node.op_type}"
         else:

@@ -13,6 +13,7 @@ from onnx_ir import Graph, Node, Value
 
 from onnxopt.graph.cut import cut_out
 from onnxopt.graph.edits import unhook
+from onnxopt.graph.marks import LIKE
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import MICROSOFT, Signature, signature, upstream
 from onnxopt.graph.nodes import kind as kind_of
@@ -21,6 +22,7 @@ from onnxopt.graph.values import Array, is_tensor, new_constant, numpy_dtype
 from onnxopt.options import Options
 from onnxopt.rewrite.journal import Journal
 from onnxopt.rewrite.patch import Patch
+from onnxopt.target import Target
 
 # Runs a model that has no inputs. None means that the runtime could not.
 Evaluator: TypeAlias = Callable[[onnx.ModelProto], list[Any] | None]
@@ -56,12 +58,17 @@ class Builder:
     def opset(self) -> int:
         return self.model.opset
 
+    @property
+    def target(self) -> Target:
+        return self.options.target_spec
+
     def has(self, kind: str) -> bool:
         """Whether `op` can make this kind of node."""
         domain, _, op_type = kind.rpartition(".")
-        if domain == MICROSOFT:
-            return self.options.for_onnxruntime
-        return signature(domain, op_type, self.model.ir.opset_imports.get(domain)) is not None
+        version = self.model.ir.opset_imports.get(domain)
+        return self.target.allows(kind) and (
+            domain == MICROSOFT or signature(domain, op_type, version) is not None
+        )
 
     def op(self, kind: str, *inputs: Input, like: Node | None = None, **operands: Any) -> Value:
         """The result of a new node, with its type and dims inferred.
@@ -100,7 +107,7 @@ class Builder:
             _require_fit(known, values, attributes)
         node = Node(domain, op_type, values, attributes, num_outputs=count, version=version)
         if like is not None:
-            node.meta["like"] = like
+            LIKE.set(node, like)
         return self.adopt(node)
 
     def adopt(self, node: Node) -> Node:

@@ -20,8 +20,9 @@ from onnxopt.rewrite.index import Index
 from onnxopt.rewrite.journal import Journal, Refusal, Rewrite, records
 from onnxopt.rewrite.patch import Declined, Patch
 from onnxopt.rewrite.pattern import Match, matches
-from onnxopt.rewrite.rule import Rule, Stage
+from onnxopt.rewrite.rule import Rule
 from onnxopt.rewrite.site import Proposal, Site
+from onnxopt.target import Stage
 
 # Sees each patch before it goes in, and may stop it.
 Inspector: TypeAlias = Callable[[Site, Patch], Declined | None]
@@ -78,7 +79,9 @@ class Driver:
         return self.context.journal
 
     def rules_of(self, *stages: Stage) -> list[Rule]:
-        return [rule for rule in self.rules if rule.stage in stages and rule.name not in self.denied]
+        """The rules of those stages that the target runs, less the denied ones."""
+        wanted = self.context.options.target_spec.stages.intersection(stages)
+        return [rule for rule in self.rules if rule.stage in wanted and rule.name not in self.denied]
 
     def run(self, *stages: Stage, choose: Chooser | None = None) -> None:
         """Sweep until nothing changes. Each match of a choice rule is put to `choose`."""

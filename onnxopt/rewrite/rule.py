@@ -2,29 +2,13 @@
 
 from __future__ import annotations
 
-import enum
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnxopt.rewrite.patch import Outcome
 from onnxopt.rewrite.pattern import Op
-
-
-class Stage(enum.Enum):
-    """When a rule runs. pipeline.py has the order."""
-
-    SIMPLIFY = enum.auto()
-    # Rewrites of whole regions, which want a graph that is already simple.
-    RESTRUCTURE = enum.auto()
-    # Forms that suit ONNX Runtime's CPU provider on any machine.
-    RUNTIME = enum.auto()
-    # Equivalent forms, applied only where the tuner measures a gain.
-    CHOICE = enum.auto()
-    # Narrower numbers, on request.
-    CONVERT = enum.auto()
-    # ONNX Runtime's fused ops, which no other rule can see into.
-    FUSE = enum.auto()
+from onnxopt.target import Stage
 
 
 @dataclass(frozen=True, eq=False)

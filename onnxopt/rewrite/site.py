@@ -14,7 +14,8 @@ from onnxopt.rewrite.guards import Removal, is_futile, objection, removal
 from onnxopt.rewrite.journal import Refusal
 from onnxopt.rewrite.patch import Declined, Outcome, Patch
 from onnxopt.rewrite.pattern import Match
-from onnxopt.rewrite.rule import Rule, Stage
+from onnxopt.rewrite.rule import Rule
+from onnxopt.target import Stage
 
 
 @dataclass(frozen=True)

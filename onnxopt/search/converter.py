@@ -8,7 +8,7 @@ from onnxopt.job import Job
 from onnxopt.rewrite.driver import Driver
 
 
-class Precision:
+class Converter:
     """fp32: the numbers stay as they are. One object serves every run of a job, so it can remember."""
 
     def __init__(self, job: Job) -> None:

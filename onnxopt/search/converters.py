@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from onnxopt.job import Job
-from onnxopt.search.converter import Precision
+from onnxopt.search.converter import Converter
 from onnxopt.search.fp16 import Half
 from onnxopt.search.int8 import Int8
 
 
-def precision_for(job: Job) -> Precision:
-    kinds = {"fp32": Precision, "fp16": Half, "fp16-weights": Half, "int8": Int8}
-    return kinds[job.options.precision](job)
+def converter_for(job: Job) -> Converter:
+    precision = job.options.precision_spec
+    if precision.is_quantized:
+        return Int8(job)
+    return Half(job) if precision.stores_fp16 else Converter(job)

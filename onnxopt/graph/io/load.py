@@ -17,6 +17,7 @@ from onnxopt.graph.collector import rarely_collecting
 from onnxopt.graph.edits import remove, set_input, sort
 from onnxopt.graph.io.mapped import MappedTensor
 from onnxopt.graph.io.source import Source
+from onnxopt.graph.marks import KEPT, OWNER
 from onnxopt.graph.model import Model, defined_in
 from onnxopt.graph.nodes import given_inputs, held_constant, kind, nested, signature_of, subgraphs
 from onnxopt.graph.protos import graphs
@@ -46,7 +47,7 @@ def load(source: Source, *, freeze_initializers: bool = False, keep: Sequence[st
     except ValueError:
         raise BadInput(f"{source.label} has a cycle: a node depends on its own output.") from None
     for name in keep:
-        model.value(name).meta["kept"] = True
+        KEPT.set(model.value(name), True)
     for value in model.graph.inputs:
         if value.shape is not None and is_tensor(value):
             # Two dims of one name need not be equal, so each gets a symbol of its own.
@@ -115,7 +116,7 @@ def _normalize(model: Model, graph: Graph) -> None:
             _require_defined(value, f"An input of the node {node.name!r}")
         _require_well_formed(node)
         for body in subgraphs(node):
-            body.meta["owner"] = node
+            OWNER.set(body, node)
         if kind(node) == "Constant" and not node.outputs[0].is_graph_output():
             _lift_constant(node)
     for value in defined_in(graph):

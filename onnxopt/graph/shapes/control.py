@@ -7,18 +7,21 @@ from typing import TypeAlias
 
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.graph.marks import OWNER, Mark
 from onnxopt.graph.nodes import given_inputs, input_at, kind, operand, opset_of, passed_on, subgraphs
 from onnxopt.graph.shapes.facts import Inferred, Partial
 from onnxopt.graph.shapes.symbols import Dim, new_symbol
 from onnxopt.graph.values import dims, elements, is_tensor, scalar, set_dims
 
 Pass: TypeAlias = Callable[[Graph], None]
+# Of a loop's body: the dims that its states started with when it was last inferred.
+_FIRST_DIMS = Mark[list[Partial]]("first dims")
 
 
 def infer_control_flow(node: Node, infer_graph: Pass, forget: Pass) -> list[Inferred]:
     bodies = subgraphs(node)
     for body in bodies:
-        body.meta["owner"] = node
+        OWNER.set(body, node)
     try:
         if kind(node) == "Loop":
             return _loop(node, bodies[0], infer_graph, forget)
@@ -38,7 +41,7 @@ def infer_control_flow(node: Node, infer_graph: Pass, forget: Pass) -> list[Infe
 
 
 def forget_supposed(body: Graph) -> None:
-    body.meta.pop("first dims", None)
+    _FIRST_DIMS.pop(body)
     for formal in body.inputs:
         set_dims(formal, None)
 
@@ -94,10 +97,10 @@ def _carried(
     for first, formal, _ in states:
         formal.type = formal.type or (None if first is None else first.type)
     supposed: list[Partial] = [dims(first) for first, _, _ in states]
-    if body.meta.get("first dims") == supposed:
+    if _FIRST_DIMS.get(body) == supposed:
         infer_graph(body)
     else:
-        body.meta["first dims"] = supposed
+        _FIRST_DIMS.set(body, supposed)
         while True:
             forget(body)
             for (_, formal, _), shape in zip(states, supposed, strict=True):

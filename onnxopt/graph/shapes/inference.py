@@ -19,7 +19,7 @@ from onnxopt.graph.shapes.microsoft import by_runtime_definition
 from onnxopt.graph.shapes.schemas import by_schema, type_proto
 from onnxopt.graph.shapes.shape_tensors import computed_contents
 from onnxopt.graph.shapes.symbols import Dim, Symbolic, is_unwieldy, new_symbol
-from onnxopt.graph.values import Array, dims, elements, set_dims
+from onnxopt.graph.values import CONTENTS, Array, dims, elements, set_dims
 
 __all__ = ["forget", "infer", "infer_graph", "new_symbol", "type_proto"]
 
@@ -60,7 +60,7 @@ def forget(graph: Graph) -> None:
     for node in graph:
         for value in node.outputs:
             set_dims(value, None)
-            value.meta.pop("contents", None)
+            CONTENTS.pop(value)
         for body in subgraphs(node):
             forget_supposed(body)
             forget(body)
@@ -85,5 +85,5 @@ def _learn_contents(value: Value, found: Array) -> bool:
     before = elements(value)
     if before is not None and len(before) == found.size:
         found.flat[:] = overlay(before, list(found.flat))
-    value.meta["contents"] = found
+    CONTENTS.set(value, found)
     return before != elements(value)

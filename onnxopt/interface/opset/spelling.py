@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from onnx_ir import AttributeType, Node, Value
 
+from onnxopt.graph.marks import LIKE
 from onnxopt.graph.nodes import DYNAMIC, Signature, input_at, operand, signature, signature_of
 from onnxopt.graph.values import decided, is_tensor, rank
 from onnxopt.rewrite import Builder, Declined, Outcome
@@ -50,7 +51,7 @@ def respelled(
     if len(node.outputs) > new.schema.max_output:
         return Declined("it has fewer outputs there")
     result = g.node(op_type, *inputs, outputs=len(node.outputs), **operands)
-    result.meta["like"] = node
+    LIKE.set(result, node)
     pairs = list(zip(node.outputs, result.outputs, strict=True))
     for before, after in pairs:
         after.name, after.type = (None if before.name else ""), after.type or before.type

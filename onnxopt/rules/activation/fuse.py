@@ -6,7 +6,7 @@ from typing import Any
 from onnx_ir import Node
 
 from onnxopt.analysis.affine import as_affine, narrowed
-from onnxopt.analysis.blocked import BLOCK, comes_from_conv
+from onnxopt.analysis.blocked import comes_from_conv
 from onnxopt.analysis.clamp import CLAMPS, as_clamp
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.ops import QUANTIZERS
@@ -97,7 +97,7 @@ def batchnorm_as_conv(g: Builder, norm: Node, node: Node) -> Outcome:
     if affine is None or activation is None or x.dtype != FLOAT or (rank(x) or 0) < 3:
         return None
     count = affine.scale.size
-    if count % BLOCK and comes_from_conv(x):
+    if count % g.target.channel_block and comes_from_conv(x):
         return Declined("at this number of channels, the runtime fuses the pair better by itself")
     scale, shift = narrowed(affine.scale, x), narrowed(affine.shift.ravel(), x)
     if scale is None or shift is None:

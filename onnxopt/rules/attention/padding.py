@@ -50,7 +50,7 @@ def skip_padding(g: Builder, graph: Graph) -> Outcome:
 @rule(op("Softmax", name="softmax"), stage=Stage.RESTRUCTURE)
 def separate_projections(g: Builder, softmax: Node) -> Outcome:
     """Split(x · [Q K V] + b) = x·Q + b₁, x·K + b₂, x·V + b₃, so that `skip_padding` can spare K and V."""
-    attention = attention_at(softmax) if g.options.for_onnxruntime else None
+    attention = attention_at(softmax) if g.target.runs(Stage.RUNTIME) else None
     if attention is None or (keys := projection(attention.scores.keys, BY_HEAD_TRANSPOSED)) is None:
         return None
     if (split := keys.producer()) is None or kind(split) != "Split" or operand(split, "axis") % 3 != 2:

@@ -60,7 +60,8 @@ def unfused_skip(g: Builder, add: Node) -> Outcome:
 @rule(op("Add", name="add"), stage=Stage.RESTRUCTURE)
 def skip_as_sum(g: Builder, add: Node) -> Outcome:
     """(x + b) + skip = Sum(x, b, skip), before a LayerNormalization, for the portable target in float32."""
-    return _as_sum(g, add) if (g.options.target, g.options.precision) == ("portable", "fp32") else None
+    is_wanted = not g.target.runs(Stage.FUSE) and g.options.precision_spec.is_exact
+    return _as_sum(g, add) if is_wanted else None
 
 
 def _as_sum(g: Builder, add: Node) -> Outcome:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.stripe import Stripe, known_dims, on_axis, shape_tensor
+from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import first_input, kind
 from onnxopt.graph.values import Dim, dims, set_dims
 from onnxopt.rewrite import Builder
 
 # The key under which the main graph holds the size of its batch.
-BATCH = "broadcast batch"
+BATCH = Mark[Dim]("broadcast batch")
 
 
 class Repeated(NamedTuple):
@@ -28,7 +29,7 @@ class Repeated(NamedTuple):
 
 
 def batch_of(g: Builder) -> Dim | None:
-    return cast("Dim | None", g.graph.meta.get(BATCH))
+    return BATCH.get(g.graph)
 
 
 def as_repeated(g: Builder, value: Value | None) -> Repeated | None:

@@ -4,7 +4,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import AFFINE, ARITHMETIC, as_affine, chain_to, narrowed
-from onnxopt.analysis.blocked import BLOCK, channels, comes_from_conv, is_gate
+from onnxopt.analysis.blocked import channels, comes_from_conv, is_gate
 from onnxopt.graph.nodes import DYNAMIC, kind, operand
 from onnxopt.graph.values import Array, broadcasts_into, dims, only_reader, readers, scalar, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
@@ -122,7 +122,12 @@ def activation_after_unit_conv(g: Builder, node: Node, x: Value) -> Outcome:
     The runtime keeps these two in the blocked layout only as a part of a Conv.
     """
     count, result = channels(x), node.outputs[0]
-    if count is None or count % BLOCK or not comes_from_conv(x) or as_activation(node) is None:
+    if (
+        count is None
+        or count % g.target.channel_block
+        or not comes_from_conv(x)
+        or as_activation(node) is None
+    ):
         return None
     is_fusable = kind(x.producer()) in ("Conv", "BatchNormalization", "MaxPool") and only_reader(x) is node
     if is_fusable or not readers(result) or any(kind(reader) != "Conv" for reader in readers(result)):

@@ -7,10 +7,14 @@ from collections.abc import Hashable
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import kind, signature_of, subgraphs
 from onnxopt.graph.ops import COMMUTATIVE, QUANTIZERS, is_pure
 from onnxopt.graph.values import SMALL, constant, dims, is_constant, is_pinned, size
 from onnxopt.rewrite import ANY_OP, WHOLE_GRAPH, Builder, Outcome, op, rule
+
+_DIGEST = Mark[bytes]("digest")
+_GLIMPSE = Mark[str]("glimpse")
 
 
 @rule(op(ANY_OP, name="node"))
@@ -57,15 +61,15 @@ def _is_small_constant(value: Value | None) -> bool:
 
 def _contents(value: Value | None) -> Hashable:
     assert value is not None and value.const_value is not None
-    if "digest" not in value.meta:
+    if _DIGEST.get(value) is None:
         tensor = value.const_value
         data = (
             repr(list(tensor.string_data())).encode()
             if isinstance(tensor, ir.StringTensor)
             else tensor.tobytes()
         )
-        value.meta["digest"] = hashlib.sha256(data).digest()
-    return value.dtype, dims(value), value.meta["digest"]
+        _DIGEST.set(value, hashlib.sha256(data).digest())
+    return value.dtype, dims(value), _DIGEST.get(value)
 
 
 @rule(WHOLE_GRAPH)
@@ -83,7 +87,7 @@ def duplicate_weights(g: Builder, graph: Graph) -> Outcome:
 
 def _glimpse(value: Value) -> Hashable:
     """The first few elements, which tell most large weights apart without reading them whole."""
-    if "glimpse" not in value.meta:
+    if _GLIMPSE.get(value) is None:
         array = None if _is_small_constant(value) else constant(value)
-        value.meta["glimpse"] = None if array is None else repr(array.flat[:16].tolist())
-    return str(value.meta["glimpse"])
+        _GLIMPSE.set(value, "" if array is None else repr(array.flat[:16].tolist()))
+    return _GLIMPSE.get(value)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.graph.marks import LIKE, OWNER
 from onnxopt.graph.nodes import held_constant, kind, subgraphs
 from onnxopt.graph.values import set_dims
 from onnxopt.rewrite import Builder
@@ -38,7 +39,7 @@ class Copier:
                 self._values[node.outputs[0]] = held
                 continue
             copy = self.node(node)
-            copy.meta["like"] = node
+            LIKE.set(copy, node)
             for old, new in zip(node.outputs, copy.outputs, strict=True):
                 if old.name and (old.is_graph_output() or self._attributes is not None):
                     new.name = None
@@ -78,7 +79,7 @@ class Copier:
             metadata_props=dict(node.metadata_props),
         )
         for body in subgraphs(copy):
-            body.meta["owner"] = copy
+            OWNER.set(body, copy)
         return copy
 
     def _settings(self, node: Node) -> Iterable[ir.Attr]:

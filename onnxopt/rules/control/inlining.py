@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.graph.marks import KEPT
 from onnxopt.graph.model import defined_in
 from onnxopt.graph.nodes import MICROSOFT, is_same_op, nested, operand, signature_of, subgraphs
 from onnxopt.graph.ops import is_foreign
@@ -17,7 +18,7 @@ BRANCHES = ("then_branch", "else_branch")
 def obstacle_to_copying(node: Node) -> Declined | None:
     """Why the node's subgraphs must stay the very ones that they are."""
     for body in (body for inner in nested([node]) for body in subgraphs(inner)):
-        if kept := [value for value in defined_in(body) if "kept" in value.meta]:
+        if kept := [value for value in defined_in(body) if KEPT.get(value)]:
             return Declined(f"{kept[0].name} is kept")
     return None
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import first_input, given_inputs
 from onnxopt.graph.values import Array
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
@@ -29,7 +30,7 @@ from onnxopt.rules.conv.tiling import Pixels, Tiling
 from onnxopt.rules.layout.views import axes_of, to_channels_first
 
 # Marks an image that was gathered from rows of which the last is all zeros.
-_ENDS_IN_ZEROS = "ends in zeros"
+_ENDS_IN_ZEROS = Mark[bool]("ends in zeros")
 
 
 @rule(op("Conv", name="node"), stage=Stage.CHOICE, variants=list(METHODS))
@@ -57,7 +58,7 @@ def fast_convolution(g: Builder, node: Node, variant: str) -> Outcome:
     pixels = tiling.writes(g.op("Reshape", results, [-1, conv.layer.out_channels]))
     image = g.op("Gather", pixels.rows, pixels.index)
     if method.strip is not None and _keeps_zero(conv):
-        image.meta[_ENDS_IN_ZEROS] = True
+        _ENDS_IN_ZEROS.set(image, True)
     return conv.replace(g, channels_first(g, image, conv.axes), note=variant)
 
 
@@ -73,7 +74,7 @@ def _pixels(g: Builder, conv: Convolution) -> Pixels:
     transpose = conv.x.producer()
     if transpose is not None and axes_of(transpose) == to_channels_first(conv.axes + 2):
         image = first_input(transpose)
-        if _ENDS_IN_ZEROS in image.meta and (gather := image.producer()) is not None:
+        if _ENDS_IN_ZEROS.get(image) and (gather := image.producer()) is not None:
             rows, index = given_inputs(gather)
             return Pixels(g.op("Identity", rows), index)
     # Reading the shape of the input itself would cost a second copy out of the blocked layout.

@@ -4,7 +4,7 @@ from typing import Any
 
 from onnx_ir import Node, Value
 
-from onnxopt.analysis.blocked import BLOCK, channels
+from onnxopt.analysis.blocked import channels
 from onnxopt.analysis.layer import as_layer
 from onnxopt.graph.nodes import given_inputs, kind, upstream
 from onnxopt.graph.ops import ELEMENTWISE
@@ -53,7 +53,9 @@ def _enter(g: Builder, value: Value, inside: set[Node]) -> Value:
     image = g.op("Unsqueeze", value, axes=[(rank(value) or 0) - 1])
     count = channels(image)
     is_residual = any(reader in inside and kind(reader) == "Add" for reader in readers(value))
-    return unit_conv(g, image, count) if is_residual and count and count % BLOCK == 0 else image
+    return (
+        unit_conv(g, image, count) if is_residual and count and count % g.target.channel_block == 0 else image
+    )
 
 
 def _can_lift(node: Node) -> bool:

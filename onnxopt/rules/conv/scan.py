@@ -7,6 +7,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 from onnx_ir import Graph, Value
 
+from onnxopt.graph.marks import LIKE
 from onnxopt.graph.nodes import given_inputs, upstream
 from onnxopt.graph.values import constant, dims, is_constant, rank, set_dims
 from onnxopt.rewrite import Builder
@@ -23,7 +24,7 @@ def scan(g: Builder, compute: Callable[[Value], Value], slices: Value) -> Value:
             nodes.append(node)
     for node in nodes:
         node.name = g.model.node_names.claim(f"strip/{node.op_type}")
-        node.meta.pop("like", None)
+        LIKE.pop(node)
         for index, value in enumerate(node.inputs):
             # The runtime prepacks only the weights that a body holds itself.
             if (array := constant(value)) is not None:

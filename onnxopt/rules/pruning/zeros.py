@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.analysis.blocked import BLOCK, channels
+from onnxopt.analysis.blocked import channels
 from onnxopt.analysis.channels import ChannelCluster, channel_cluster, reindexed
 from onnxopt.analysis.layer import LAYERS, as_layer
+from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import Array, constant, name_of, rank
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, op, rule
@@ -19,6 +20,8 @@ from onnxopt.rules.pruning.levels import levels
 _LEAST_SHARE = 0.01
 # ONNX Runtime's blocked Conv takes input channels in fours.
 _QUAD = 4
+_HAS_ZEROS = Mark[bool]("has zeros")
+_IS_COUNTED = Mark[bool]("zeros counted")
 
 
 @rule(op(LAYERS | {"BatchNormalization"}, name="node"), stage=Stage.RESTRUCTURE)
@@ -62,10 +65,10 @@ def _clusters_at(node: Node, seen: set[tuple[Value, int]]) -> Iterator[ChannelCl
 
 def _has_zeros(weight: Value | None) -> bool:
     """A channel of zeros crosses the first row or the first column, so the rest need not be read."""
-    if weight is not None and "has_zeros" not in weight.meta:
+    if weight is not None and _HAS_ZEROS.get(weight) is None:
         array = np.atleast_2d(np.ones(1) if (stored := constant(weight)) is None else stored)
-        weight.meta["has_zeros"] = array.size > 0 and not (array[0].all() and array[:, 0].all())
-    return weight is not None and bool(weight.meta["has_zeros"])
+        _HAS_ZEROS.set(weight, array.size > 0 and not (array[0].all() and array[:, 0].all()))
+    return weight is not None and bool(_HAS_ZEROS.get(weight))
 
 
 def _dead(cluster: ChannelCluster, found: dict[Value, Array]) -> Array:
@@ -86,16 +89,16 @@ def _affordable(g: Builder, cluster: ChannelCluster, dead: Array) -> Array | Dec
     if not cut.any():
         return Declined(next(why for v, why in cluster.obstacles.items() if dead[cluster.channels[v]].any()))
     has_convs = any(kind(node) == "Conv" and channels(node.outputs[0]) for node in cluster.nodes)
-    is_blocked = g.options.for_onnxruntime and has_convs
-    step = BLOCK if is_blocked else 1
+    step = g.target.channel_block if has_convs else 1
+    is_blocked = step > 1
     for band in _bands(cluster):
         live = int(np.sum(~cut[band]))
         cut[band[cut[band]][: max(step, live + -live % step) - live]] = False
     counts = [(len(ids), int(np.sum(~cut[ids]))) for ids in cluster.channels.values()]
-    if is_blocked and any(old % n == 0 and new % n for old, new in counts for n in (BLOCK, _QUAD)):
+    if is_blocked and any(old % n == 0 and new % n for old, new in counts for n in (step, _QUAD)):
         return Declined("the channels that are left would not suit the runtime's blocked layout")
     if not cut.any():
-        return Declined(f"the runtime computes whole blocks of {BLOCK} channels, and none would be saved")
+        return Declined(f"the runtime computes whole blocks of {step} channels, and none would be saved")
     return cut
 
 
@@ -114,9 +117,9 @@ def _bands(cluster: ChannelCluster) -> list[Array]:
 @rule(WHOLE_GRAPH, stage=Stage.RESTRUCTURE)
 def count_zero_weights(g: Builder, graph: Graph) -> Outcome:
     """Report the share of zeros in the weights that write each cluster of channels, before any is cut."""
-    if graph.meta.get("zeros_counted"):
+    if _IS_COUNTED.get(graph):
         return None
-    graph.meta["zeros_counted"] = True
+    _IS_COUNTED.set(graph, True)
     seen: set[tuple[Value, int]] = set()
     for cluster in (cluster for node in graph for cluster in _clusters_at(node, seen)):
         layers = [

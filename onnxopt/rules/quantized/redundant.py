@@ -7,7 +7,7 @@ from onnxopt.analysis.clamp import CLAMPS, as_clamp
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.ops import DEQUANTIZE, QUANTIZE
 from onnxopt.graph.values import only_reader, readers
-from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
+from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.quantized.grid import grid_of
 
 # Short of half a step, at which the direction of rounding would matter.
@@ -20,7 +20,7 @@ def requantize_to_same_grid(g: Builder, outer: Node, inner: Node, q: Value) -> O
     before, after = grid_of(inner), grid_of(outer)
     if before is None or after is None or not before.is_same(after):
         return None
-    if before.dtype == DataType.INT8 and g.options.for_onnxruntime and not _is_unbranched(q, 4):
+    if before.dtype == DataType.INT8 and g.target.runs(Stage.RUNTIME) and not _is_unbranched(q, 4):
         return Declined("the runtime has fast kernels for an int8 tensor only while it has one reader")
     return g.replace(q)
 

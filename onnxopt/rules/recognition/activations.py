@@ -67,7 +67,7 @@ def silu_as_quotient(g: Builder, x: Value, one: Value) -> Outcome:
 @rule(op("Mul", "x", op("HardSigmoid", "x", name="gate")))
 def hard_swish_op(g: Builder, x: Value, gate: Node) -> Outcome:
     """x · HardSigmoid(x, alpha=1/6, beta=1/2) = HardSwish(x), from opset 14 and for the portable target."""
-    if g.options.for_onnxruntime or not g.has("HardSwish") or x.dtype != FLOAT:
+    if not g.has("HardSwish") or x.dtype != FLOAT:
         return None
     if not (_agree(operand(gate, "alpha"), 1 / 6, x) and operand(gate, "beta") == 0.5):
         return None

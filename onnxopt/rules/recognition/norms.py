@@ -26,7 +26,7 @@ def group_norm(g: Builder, core: Node) -> Outcome:
     Channels may be first or last. ONNX Runtime has no kernel for the op, so only the portable target gets it.
     The runtime then expands it, and loses digits where a group's mean is hundreds of times its spread.
     """
-    if g.options.for_onnxruntime or g.opset < 21:
+    if not g.has("GroupNormalization") or g.opset < 21:
         return None
     for norm in norms_at(core):
         split, join = norm.x.producer(), only_reader(norm.result)

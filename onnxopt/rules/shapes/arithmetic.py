@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import first_input, kind, upstream
 from onnxopt.graph.shapes.symbols import Dim, Symbolic
 from onnxopt.graph.values import dims, elements, is_pinned, rank, readers
@@ -17,6 +18,8 @@ from onnxopt.rewrite.guards import removal
 
 # A Shape of an inner value is one more reader, which stands in the way of fusing that value away.
 _INNER_SHAPE_COST = 3
+# The state in which the rule last found nothing to do in a graph.
+_SETTLED = Mark[object]("shapes settled")
 
 
 @rule(WHOLE_GRAPH)
@@ -28,7 +31,7 @@ def shape_arithmetic(g: Builder, graph: Graph) -> Outcome:
     """
     measured = [dims(node.inputs[0]) for node in graph if kind(node) in ("Shape", "Size")]
     # Most sweeps find the graph as the last one left it.
-    if not measured or graph.meta.get("shapes settled") == (state := (measured, list(graph))):
+    if not measured or _SETTLED.get(graph) == (state := (measured, list(graph))):
         return None
     writer = _Writer(g)
     recipes: dict[Value, Callable[[], Value]] = {}
@@ -42,7 +45,7 @@ def shape_arithmetic(g: Builder, graph: Graph) -> Outcome:
     patch = g.replace_values({value: recipes[value]() for value in ends})
     if _cost(patch.nodes) < _cost(removal(patch).nodes):
         return patch
-    graph.meta["shapes settled"] = state
+    _SETTLED.set(graph, state)
     return None
 
 

@@ -15,7 +15,7 @@ from onnxopt.graph.values import is_tensor, name_of
 from onnxopt.job import Job
 from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.process import RunFailed
-from onnxopt.search.converter import Precision
+from onnxopt.search.converter import Converter
 from onnxopt.search.fp16.convert import HALF, conversion
 from onnxopt.search.fp16.emulation import fence, fences_hold
 from onnxopt.search.fp16.flow import Flow
@@ -31,7 +31,7 @@ from onnxopt.text import some
 _MOST_LISTED = 5
 
 
-class Half(Precision):
+class Half(Converter):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         # By the rewrites that came before: only a rollback gives another model to measure.
@@ -69,7 +69,11 @@ class Half(Precision):
         kept = requested(job.options.keep_fp32, flow.model, driver.journal)
 
         def planner(peaks: dict[str, float]) -> Planner:
-            return Planner(flow, find_guards(flow, peaks, kept), weights_only=job.options.precision != "fp16")
+            return Planner(
+                flow,
+                find_guards(flow, peaks, kept),
+                weights_only=not job.options.precision_spec.computes_fp16,
+            )
 
         failure = job.reference.failure
         if failure is None and not fences_hold(job.runtime):

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType, Graph, Node, Value
 
+from onnxopt.graph.marks import KEPT, LIKE, OWNER
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import first_input, kind, subgraphs
 from onnxopt.graph.ops import MEASURES
@@ -109,7 +110,7 @@ class _Copy:
         )
         _name(copy, name_of(node))
         for body in subgraphs(copy):
-            body.meta["owner"] = copy
+            OWNER.set(body, copy)
         return copy
 
     def _input(self, node: Node, index: int, dtype: DataType) -> Value | None:
@@ -131,14 +132,14 @@ class _Copy:
     def _body(self, graph: Graph, dtype: DataType) -> Graph:
         inputs = [self._define(value, dtype) for value in graph.inputs]
         self._copy_nodes(graph)
-        for value in (value for node in graph for value in node.outputs if "kept" in value.meta):
-            self._own(graph, value, FLOAT, ()).meta["kept"] = True
+        for value in (value for node in graph for value in node.outputs if KEPT.get(value)):
+            KEPT.set(self._own(graph, value, FLOAT, ()), True)
         outputs: list[Value] = []
         for value in graph.outputs:
             outputs.append(self._own(graph, value, dtype, outputs))
             outputs[-1].shape = value.shape
         for node in self._nodes[graph]:
-            del node.meta["like"]
+            LIKE.pop(node)
         return Graph(inputs, outputs, nodes=self._nodes[graph], name=graph.name, doc_string=graph.doc_string)
 
     def _own(self, graph: Graph, old: Value, dtype: DataType, taken: Iterable[Value]) -> Value:
@@ -216,4 +217,5 @@ def _rounded(model: Model, weight: Value) -> Value:
 def _name(node: Node | None, name: str) -> None:
     """Have the driver keep this name."""
     assert node is not None
-    node.name, node.meta["like"] = name, node
+    node.name = name
+    LIKE.set(node, node)

@@ -18,7 +18,7 @@ from onnxopt.rewrite import Stage
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.journal import Finding
 from onnxopt.runtime.process import RunFailed
-from onnxopt.search.converter import Precision
+from onnxopt.search.converter import Converter
 from onnxopt.search.int8.evidence import Evidence
 from onnxopt.search.int8.findings import describe, headline, withdrawn
 from onnxopt.search.int8.grid import PER_CHANNEL_OPSET
@@ -42,7 +42,7 @@ class _Decision:
     findings: Sequence[Finding]
 
 
-class Int8(Precision):
+class Int8(Converter):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         if not job.options.samples:
@@ -99,7 +99,7 @@ class Int8(Precision):
         findings = list(describe(found, search, best, options.error_budget))
         if best is not None and evidence.warning is not None:
             findings.append(headline("evidence", evidence.warning))
-        if not options.for_onnxruntime and model.opset < PER_CHANNEL_OPSET:
+        if not options.target_spec.allows_runtime_ops and model.opset < PER_CHANNEL_OPSET:
             text = f"Each weight has a single scale. --opset {PER_CHANNEL_OPSET} allows one for each channel."
             findings.append(headline("opset", text))
         return _Decision(found, {} if best is None else best.assignment, findings)

@@ -99,7 +99,7 @@ class Conv(Unit):
     ) -> dict[Value, Value]:
         (layer,), (weights, scale, bias) = layers, self._numbers
         before, after, x = self._input.grid, self._output.grid, self._input.encode(g, layers[0].x)
-        if g.options.for_onnxruntime:
+        if g.has("QLinearConv"):
             stored = (weights, scale, np.zeros(len(scale), np.int8))
             y = g.op("QLinearConv", x, *before.operands, *stored, *after.operands, bias, like=layer.node)
         else:

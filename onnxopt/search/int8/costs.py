@@ -157,7 +157,7 @@ def _entrant(
 ) -> tuple[Runnable, Feed]:
     # A norm that has taken the smoothing in is there in fp32 too, so no side is timed with it.
     nodes = upstream(
-        results, lambda node: node in own or (node.graph is None and FOLDED not in node.outputs[0].meta)
+        results, lambda node: node in own or (node.graph is None and not FOLDED.get(node.outputs[0]))
     )
     cut = cut_out(bench.original.model, nodes, results)
     data = np.random.default_rng(0).random(unit.seen.shapes[0], np.float32)

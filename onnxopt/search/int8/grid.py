@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx_ir import Value
 
+from onnxopt.graph.marks import Mark
 from onnxopt.graph.values import Array
 from onnxopt.rewrite import Builder
 
@@ -16,6 +17,7 @@ _TINY = 1e-12
 _SHARES = np.geomspace(1.25, 0.25, 15)
 # An outlier says more than its square suggests, and other inputs will have larger ones.
 _CLIPPING_WEIGHT = 8
+_INTEGERS = Mark[dict["Coding", Value]]("integers")
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Coding:
 
     def encode(self, g: Builder, x: Value) -> Value:
         """The integers of x. Those that it was decoded from, or that another reader has made, serve again."""
-        known: dict[Coding, Value] = x.meta.setdefault("integers", {})
+        known = _INTEGERS.get(x) or _INTEGERS.set(x, {})
         if self not in known or (node := known[self].producer()) is None or node.graph is None:
             known[self] = self.grid.quantize(g, self._times(g, x, 1 / self.divisors))
         return known[self]
@@ -62,7 +64,7 @@ class Coding:
     def decode(self, g: Builder, integers: Value) -> Value:
         """These nodes lose their readers, and go, as the steps that follow take the integers."""
         x = self._times(g, self.grid.dequantize(g, integers), self.divisors)
-        x.meta["integers"] = {self: integers}
+        _INTEGERS.set(x, {self: integers})
         return x
 
     def _times(self, g: Builder, x: Value, factors: Array) -> Value:

@@ -10,6 +10,7 @@ from onnx_ir import Value
 
 from onnxopt.analysis.affine import Affine, chain_to
 from onnxopt.analysis.layer import Layer
+from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import input_at, kind
 from onnxopt.graph.values import Array, constant, is_pinned, rank, readers
 from onnxopt.rewrite import Builder
@@ -20,7 +21,7 @@ _HADAMARD = np.float32(_MIXED**-0.5) * np.where(
     np.bitwise_count(np.arange(_MIXED)[:, None] & np.arange(_MIXED)) % 2, np.float32(-1), np.float32(1)
 )
 # Marks a value that takes the place of the layers' input at no cost.
-FOLDED = "folded"
+FOLDED = Mark[bool]("folded")
 
 
 def can_rotate(layer: Layer) -> bool:
@@ -62,7 +63,7 @@ class Smoothing:
         own = Affine(x, 1 / self.divisors, -self.centre / self.divisors)
         is_private = not is_pinned(x) and set(readers(x)) == {layer.node for layer in layers}
         if is_private and (folded := _into_norm(g, own) or _into_chain(g, own)):
-            folded.meta[FOLDED] = True
+            FOLDED.set(folded, True)
             return folded
         scaled = own.build(g)
         assert scaled is not None

@@ -80,7 +80,7 @@ def survey(job: Job, model: Model, file: Source, evidence: Evidence, keep: Colle
     steps = riding(steps, usable)
 
     codings = find_codings(steps, calibration, evidence.headroom)
-    is_native = job.options.for_onnxruntime
+    is_native = job.options.target_spec.allows_runtime_ops
     per_channel = is_native or model.opset >= PER_CHANNEL_OPSET
     units: list[Unit] = [
         Conv(conv, calibration, codings, per_channel) for conv in convs if conv.node in usable

@@ -57,6 +57,6 @@ class Workbench:
 
     def _finish(self, driver: Driver) -> None:
         driver.run(Stage.SIMPLIFY)
-        if self.job.options.for_onnxruntime:
+        if self.job.options.target_spec.runs(Stage.CHOICE):
             apply_all(driver, {decision.id: decision.chosen or "" for decision in self.fp32_choices})
             fuse(driver)
