@@ -79,9 +79,7 @@ class Driver:
         return self.context.journal
 
     def rules_of(self, *stages: Stage) -> list[Rule]:
-        """The rules of those stages that the target runs, less the denied ones."""
-        wanted = self.context.options.target_spec.stages.intersection(stages)
-        return [rule for rule in self.rules if rule.stage in wanted and rule.name not in self.denied]
+        return [rule for rule in self.rules if rule.stage in stages and rule.name not in self.denied]
 
     def run(self, *stages: Stage, choose: Chooser | None = None) -> None:
         """Sweep until nothing changes. Each match of a choice rule is put to `choose`."""
