@@ -29,7 +29,7 @@ from onnxopt.runtime import profile as profiler
 from onnxopt.runtime.loading import runnable
 from onnxopt.runtime.memory import peak_megabytes
 from onnxopt.runtime.process import RunFailed
-from onnxopt.runtime.timing import Estimate, outcome, race
+from onnxopt.runtime.timing import SESSIONS, Estimate, outcome, race
 
 _ROUNDS = (7, 100_000)
 
@@ -77,7 +77,7 @@ def bench(
         entrants = [(runnable(source), trial.feed) for source, trial in trials]
         progress("Timing")
         try:
-            times = race(job.runtime, entrants, threads, seconds=seconds, rounds=_ROUNDS)
+            times = race(job.runtime, entrants, threads, seconds=seconds, rounds=_ROUNDS, sessions=SESSIONS)
             progress("Measuring memory")
             peaks = [peak_megabytes(*entrant, threads, job.runtime.libraries) for entrant in entrants]
             profiles = [profiler.profile(job.runtime, *each, threads) if profile else [] for each in entrants]
@@ -87,7 +87,7 @@ def bench(
         Entry(
             source.label,
             trial.shapes,
-            times.milliseconds(index),
+            times.paired_milliseconds(index),
             times.speedup(index),
             outcome(times.speedup(index)),
             1000 * times.load_seconds[index],

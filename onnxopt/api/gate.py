@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from onnxopt.errors import CheckFailed
 from onnxopt.report import words
@@ -29,8 +28,7 @@ def judge(least: float, timing: Timing | None, race_again: Callable[[], Race]) -
         reason = "--min-speedup needs a timing, and the model does not run (try --sample or --custom-ops)"
         return Gate(least, False, reason), None
     if timing.speedup.low < least:
-        races = [race_again() for _ in range(_RACES)]
-        pooled = replace(races[-1], rounds=[times for race in races for times in race.rounds])
+        pooled = Race.pooled([race_again() for _ in range(_RACES)])
         timing = Timing.of(pooled, timing.shapes)
     speedup = timing.speedup
     passed = speedup.high * (1 + NOISE) >= least

@@ -103,12 +103,14 @@ class Timing:
     rounds: int
     before_load_ms: float
     after_load_ms: float
+    # Whether other programs kept taking the cores from the models' threads.
+    disturbed: bool = False
 
     @classmethod
     def of(cls, race: Race, shapes: Shapes) -> Timing:
         speedup, (before, after) = race.speedup(1), race.load_seconds
-        times = (race.milliseconds(0), race.milliseconds(1), speedup, outcome(speedup))
-        return cls(shapes, *times, len(race.rounds), 1000 * before, 1000 * after)
+        times = (race.milliseconds(0), race.paired_milliseconds(1), speedup, outcome(speedup))
+        return cls(shapes, *times, len(race.rounds), 1000 * before, 1000 * after, race.is_disturbed)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from onnxopt.runtime.timing import Estimate, outcome
 from onnxopt.text import counted, some
 
 _MOST_LINES = 6
+_DISTURBED = "Other programs held the cores during the timing. With --threads 1, they would not disturb it."
 
 
 def tally(counts: Mapping[str, int], most: int) -> list[str]:
@@ -135,6 +136,8 @@ def warnings(report: Report) -> list[str]:
 
 def notes(report: Report) -> list[str]:
     findings = [finding.text for finding in report.findings if finding.is_headline]
+    if report.timing is not None and report.timing.disturbed:
+        findings.append(_DISTURBED)
     return [*_first(report.check.notes, "note"), *_first(findings, "finding"), *report.hints]
 
 

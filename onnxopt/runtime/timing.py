@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from onnxopt.runtime.process import LOAD_SECONDS, Feed, Runnable, Runtime
 
-# Two sessions of one model differ by about this much, through where their memory happens to lie.
+# Two sessions of one model differ by this much or more, through where their memory happens to lie.
 NOISE = 0.02
+# For a figure that is reported. The range of six medians is a 95% interval for the true one.
+SESSIONS = 6
 
 
 @dataclass(frozen=True)
@@ -33,17 +37,54 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Race:
+    """The times of some models that ran in turns."""
+
     # Seconds per run: a row for each round, a column for each model.
     rounds: list[list[float]]
     load_seconds: list[float]
     # What each model gave, if that was asked for.
     outputs: list[Feed]
+    # The rounds at which the models got fresh sessions.
+    starts: Sequence[int] = (0,)
+    # Whether other programs took the cores from the models' threads throughout.
+    is_disturbed: bool = False
+
+    @classmethod
+    def pooled(cls, races: Sequence[Race]) -> Race:
+        """Races of the same models as one."""
+        offsets = itertools.accumulate((len(race.rounds) for race in races[:-1]), initial=0)
+        return cls(
+            [times for race in races for times in race.rounds],
+            [statistics.median(column) for column in zip(*(r.load_seconds for r in races), strict=True)],
+            races[0].outputs,
+            [offset + start for offset, race in zip(offsets, races, strict=True) for start in race.starts],
+            2 * sum(race.is_disturbed for race in races) > len(races),
+        )
 
     def milliseconds(self, model: int) -> Estimate:
         return Estimate.of([1000 * times[model] for times in self.rounds])
 
+    def paired_milliseconds(self, model: int) -> Estimate:
+        """A model's latency while the first runs at its median, so that their ratio is the speed-up.
+
+        Two medians that are taken apart may come from rounds in which the machine ran at different speeds.
+        """
+        own = self.milliseconds(model)
+        factor = self.milliseconds(0).median / self.speedup(model).median / own.median
+        return Estimate(factor * own.median, factor * own.low, factor * own.high)
+
     def speedup(self, model: int, over: int = 0) -> Estimate:
-        return Estimate.of([times[over] / times[model] for times in self.rounds])
+        """The median of the rounds' ratios. Its interval covers the spread of rounds and of sessions."""
+        ratios = [times[over] / times[model] for times in self.rounds]
+        rounds = Estimate.of(ratios)
+        bounds = itertools.pairwise([*self.starts, len(ratios)])
+        sessions = Estimate.of([statistics.median(ratios[start:end]) for start, end in bounds])
+        least = 1 if model == over else 1 + NOISE
+        return Estimate(
+            rounds.median,
+            min(rounds.low, sessions.low, rounds.median / least),
+            max(rounds.high, sessions.high, rounds.median * least),
+        )
 
 
 def outcome(speedup: Estimate) -> Literal["faster", "slower", "no change"]:
@@ -60,18 +101,33 @@ def race(
     seconds: float = 2.0,
     rounds: tuple[int, int] = (7, 200),
     outputs: bool = False,
+    sessions: int = 1,
 ) -> Race:
-    """Time models at the runtime's default level, for between `rounds[0]` and `rounds[1]` rounds."""
+    """Time models at the runtime's default level, for between `rounds[0]` and `rounds[1]` rounds.
+
+    The time is split among up to `sessions` sessions of each model, as far as loading them is quick.
+    """
+    races: list[Race] = []
+    least, most = rounds
+    started = time.monotonic()
+    # Earlier sessions stay open, or the next would get the very same memory.
     with contextlib.ExitStack() as stack:
-        # A model that enters with several inputs is loaded once.
-        distinct = {id(model): model for model, _ in entrants}
-        loaded = {
-            key: stack.enter_context(runtime.session(model, optimized=True, threads=threads))
-            for key, model in distinct.items()
-        }
-        sessions = [loaded[id(model)] for model, _ in entrants]
-        keys, feeds = [session.key for session in sessions], [feed for _, feed in entrants]
-        times, results = runtime.call(
-            "race", keys, feeds, seconds, *rounds, outputs, timeout=LOAD_SECONDS + seconds
-        )
-        return Race(times, [session.load_seconds for session in sessions], results)
+        for turn in range(sessions):
+            # A model that enters with several inputs is loaded once.
+            distinct = {id(model): model for model, _ in (reversed(entrants) if turn % 2 else entrants)}
+            loaded = {
+                key: stack.enter_context(runtime.session(model, optimized=True, threads=threads))
+                for key, model in distinct.items()
+            }
+            opened = [loaded[id(model)] for model, _ in entrants]
+            keys, feeds = [session.key for session in opened], [feed for _, feed in entrants]
+            load_seconds = [session.load_seconds for session in opened]
+            is_last = sum(load_seconds) > seconds / 2
+            share = seconds if is_last and not races else seconds / sessions
+            times, results, is_disturbed = runtime.call(
+                "race", keys, feeds, share, least, most, outputs, timeout=LOAD_SECONDS + 2 * seconds
+            )
+            races.append(Race(times, load_seconds, results, is_disturbed=is_disturbed))
+            if is_last or (time.monotonic() - started) * (1 + 1 / len(races)) > 2 * seconds:
+                break
+    return Race.pooled(races)

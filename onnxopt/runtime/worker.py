@@ -5,17 +5,27 @@ It is run as a script, and imports nothing of onnxopt: that keeps its start shor
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import pickle
 import queue
+import statistics
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
+
+_CPU = "CPUExecutionProvider"
+_LAP_SECONDS = 0.002
+# Several of the scheduler's time slices.
+_BUSY_LAP_SECONDS = 0.04
+# A round in which threads waited for a core for more than this share of its time was preempted.
+_MOST_WAITING = 0.1
 
 _sessions: dict[int, ort.InferenceSession] = {}
 
@@ -44,7 +54,7 @@ def load(
     # An idle session's threads would otherwise spin on the cores that the next one is timed on.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     start = time.perf_counter()
-    _sessions[key] = ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=0)
+    _sessions[key] = ort.InferenceSession(model, options, [_CPU], enable_fallback=0)
     return time.perf_counter() - start
 
 
@@ -71,29 +81,68 @@ def race(
     least_rounds: int,
     most_rounds: int,
     keep_outputs: bool,
-) -> tuple[list[list[float]], list[dict[str, Any]]]:
-    """Seconds per run, as one row for each round and one column for each session, and the outputs."""
+) -> tuple[list[list[float]], list[dict[str, Any]], bool]:
+    """Seconds per run, as one row for each round and one column for each session; the outputs; and whether
+    other programs took the cores from the sessions' threads in nearly every round.
+    """
+    sessions = [_sessions[key] for key in keys]
+    # On one thread of the CPU, a clock can leave out the time for which other programs had the core.
+    # With more, it would still count the time that one thread spins for another that has lost its own.
+    is_serial = all(map(_is_serial, sessions)) and _has_fine_thread_clock()
+    clock = time.thread_time if is_serial else time.perf_counter
+    waited = (lambda: 0.0) if is_serial else _seconds_waited
 
     def lap(index: int, runs: int) -> float:
-        session, feed = _sessions[keys[index]], feeds[index]
-        start = time.perf_counter()
+        session, feed = sessions[index], feeds[index]
+        start = clock()
         for _ in range(runs):
             session.run(None, feed)
-        return (time.perf_counter() - start) / runs
+        return (clock() - start) / runs
+
+    def take_turns(runs: Sequence[int]) -> Iterator[tuple[list[float], bool]]:
+        """Each round's times, and whether it was preempted."""
+        deadline = time.perf_counter() + seconds
+        for count in range(most_rounds):
+            if count >= least_rounds and time.perf_counter() > deadline:
+                return
+            order = [(index + count) % len(keys) for index in range(len(keys))]
+            start, before = time.perf_counter(), waited()
+            laps = {index: lap(index, runs[index]) for index in order}
+            is_preempted = waited() - before > _MOST_WAITING * (time.perf_counter() - start)
+            yield [laps[index] for index in range(len(keys))], is_preempted
 
     # The first run sizes the memory arena, and the second lays out the plan that later runs reuse.
     outputs = [
         result for key, feed in zip(keys, feeds, strict=True) if (result := run(key, feed)) and keep_outputs
     ]
-    warm = [lap(index, 1) for index in range(len(keys))]
-    runs = max(1, round(0.002 / max(warm)))
-    rounds: list[list[float]] = []
-    deadline = time.perf_counter() + seconds
-    while len(rounds) < least_rounds or (len(rounds) < most_rounds and time.perf_counter() < deadline):
-        order = [(index + len(rounds)) % len(keys) for index in range(len(keys))]
-        laps = {index: lap(index, runs) for index in order}
-        rounds.append([laps[index] for index in range(len(keys))])
-    return rounds, outputs
+    slowest = max(lap(index, 1) for index in range(len(keys)))
+    rounds = list(take_turns([max(1, round(_LAP_SECONDS / slowest))] * len(keys)))
+    calm = [times for times, is_preempted in rounds if not is_preempted]
+    if 2 * len(calm) >= least_rounds:
+        return calm, outputs, False
+    # A short lap can slip between preemptions that a long one suffers. Long, equal laps suffer alike.
+    usual = [statistics.fmean(column) for column in zip(*(times for times, _ in rounds), strict=True)]
+    length = max(_BUSY_LAP_SECONDS, *usual)
+    return [times for times, _ in take_turns([round(length / each) for each in usual])], outputs, True
+
+
+def _is_serial(session: ort.InferenceSession) -> bool:
+    return bool(session.get_providers() == [_CPU] and session.get_session_options().intra_op_num_threads == 1)
+
+
+@functools.cache
+def _has_fine_thread_clock() -> bool:
+    """Whether a thread's CPU time is exact. On Windows and in some sandboxes it moves in ticks of 10 ms."""
+    return len({time.thread_time() for _ in range(100)}) > 10
+
+
+def _seconds_waited() -> float:
+    """How long this process's threads have waited for a core, in all. Only Linux tells; elsewhere it is 0."""
+    nanoseconds = 0
+    for file in Path("/proc/self/task").glob("*/schedstat"):
+        with contextlib.suppress(OSError):  # The thread may have ended.
+            nanoseconds += int(file.read_bytes().split()[1])
+    return nanoseconds / 1e9
 
 
 def peak_bytes() -> int:
