@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from onnxopt.errors import BadInput, unknown_name
+from onnxopt.text import printable
 
 # The table itself is for `optimize`. These keys say how the model is run, so they serve every command.
 _SHARED = ("sample", "shape", "threads", "custom-ops")
+_RUNS_CODE = ("custom-ops", "metric", "rules")
 _REFUSED, USED = "onnxopt.config.refused", "onnxopt.config.used"
 
 
@@ -31,14 +33,39 @@ def apply(context: click.Context, _: click.Parameter, given: Path | None) -> Non
     }
     try:
         settings = _settings(_table(file, is_required=given is not None), context.command.name or "", flags)
-        context.default_map = {
-            str(flags[key].name): _default(flags[key], key, value, file.parent)
-            for key, value in settings.items()
-        }
+        defaults = {key: _default(flags[key], key, value, file.parent) for key, value in settings.items()}
     except BadInput as error:
-        raise click.UsageError(f"In {file}: {error}") from None
+        raise click.UsageError(printable(f"In {file}: {error}")) from None
+    context.default_map = {
+        str(flags[key].name): value if given else _if_harmless(key, value, file)
+        for key, value in defaults.items()
+    }
     if settings:
-        context.meta[USED] = f"From {file}: {', '.join(settings)}"
+        context.meta[USED] = printable(f"From {file}: {', '.join(settings)}")
+
+
+def _if_harmless(key: str, value: Any, file: Path) -> Any:
+    """The default that a merely found file may give. Anyone may have written it, as in a cloned repository.
+
+    A harmful one becomes a function that raises, which click calls only if the flag is not given.
+    """
+    folder = os.path.realpath(file.parent)
+    if key in _RUNS_CODE and value:
+        harm = "loads code"
+    elif key == "report" and not all(Path(os.path.realpath(path)).is_relative_to(folder) for path in value):
+        harm = "writes outside that file's folder"
+    else:
+        return value
+
+    def refuse_default() -> NoReturn:
+        raise click.UsageError(
+            printable(
+                f"In {file}: {key} {harm}, and the file was found, not named. "
+                f"If you trust it, pass --config {file}. Otherwise pass --no-config."
+            )
+        )
+
+    return refuse_default
 
 
 def _nearest() -> Path | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import signal
 import sys
 import time
 import traceback
@@ -16,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import click
 
 from onnxopt.cli import config
+from onnxopt.cli.startup import import_quickly, stopping_tidily
 from onnxopt.errors import BadInput, OnnxoptError
-from onnxopt.startup import import_quickly
 from onnxopt.text import printable
 
 if TYPE_CHECKING:
@@ -52,12 +51,14 @@ class Output:
         """Show progress, and turn whatever goes wrong into one message and an exit code."""
         if not self.quiet and (used := click.get_current_context().meta.get(config.USED)):
             click.echo(used, err=True)
-        # A job that CI cancels tidies up as it does after Ctrl-C.
-        handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
         from onnxopt.runtime.process import starting_early
 
         try:
-            with self._progress() as progress, starting_early() if runs_models else contextlib.nullcontext():
+            with (
+                stopping_tidily(),
+                self._progress() as progress,
+                starting_early() if runs_models else contextlib.nullcontext(),
+            ):
                 import_quickly()
                 yield progress
         except OnnxoptError as error:
@@ -75,8 +76,6 @@ class Output:
             fail(
                 f"A bug in onnxopt: {error!r} at {place.filename}:{place.lineno}. --verbose has the details."
             )
-        finally:
-            signal.signal(signal.SIGTERM, handler)
 
     @contextlib.contextmanager
     def _progress(self) -> Iterator[Callable[[str], None]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from onnxopt.errors import BadInput
-from onnxopt.graph.io.publish import check_writable
+from onnxopt.graph.io.publish import check_writable, publish_text
 from onnxopt.report.data import Report
 
 _VIEWS = {".json": Report.to_json, ".md": Report.to_markdown, ".html": Report.to_html}
@@ -21,6 +21,6 @@ def check_report_path(path: Path) -> None:
 
 def write_report(report: Report, path: Path) -> None:
     try:
-        path.write_text(_VIEWS[path.suffix.lower()](report), encoding="utf-8", errors="backslashreplace")
+        publish_text(_VIEWS[path.suffix.lower()](report), path)
     except OSError as error:
         raise BadInput(f"Cannot write {path}: {error.strerror}.") from None

@@ -62,3 +62,25 @@ def test_a_file_of_other_tools_is_ignored_unless_it_is_named():
         "no [tool.onnxopt]"
         in command("diff", "in.onnx", "in.onnx", "--config=pyproject.toml", exit_code=2).stderr
     )
+
+
+@pytest.mark.parametrize(
+    "setting", ['custom-ops = "ops.so"', 'metric = "mine:error"', 'report = "../r.md"', 'report = "link.md"']
+)
+def test_a_found_file_loads_no_code_and_writes_nowhere_else(folder, monkeypatch, setting):
+    Path("clone").mkdir()
+    monkeypatch.chdir("clone")
+    Path("link.md").symlink_to("../r.md")
+    Path("pyproject.toml").write_text(QUICK + setting)
+    assert "pass --config pyproject.toml" in command("optimize", "../in.onnx", exit_code=2).stderr
+    assert not (folder / "r.md").exists()
+
+
+def test_a_named_file_is_trusted_and_a_flag_replaces_what_is_not(folder, monkeypatch):
+    Path("clone").mkdir()
+    monkeypatch.chdir("clone")
+    Path("pyproject.toml").write_text(QUICK + 'report = "../r.md"')
+    command("optimize", "../in.onnx", "--report=mine.md")
+    assert not (folder / "r.md").exists()
+    command("optimize", "../in.onnx", "--config=pyproject.toml")
+    assert (folder / "r.md").exists()

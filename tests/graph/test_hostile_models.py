@@ -21,6 +21,9 @@ ENDLESS = """Loop("", yes, one) <body = b (int64 i, bool c, float v) => (bool d,
 
 def start(source, output, *flags):
     def cap():
+        # A shell ignores these for a job in the background, and so does nohup.
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
         resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 
@@ -68,7 +71,7 @@ def wait_for(condition):
     return found
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
 def test_stopping_it_in_mid_run_leaves_no_child_and_the_earlier_output(tmp_path, stop):
     proto = model(f"(float x) => (float y) {{ a = {ENDLESS}  y = Add(a, x) }}", yes=True, one=1.0)
     (output := store(proto, tmp_path / "out" / "m.onnx")).write_text("earlier")

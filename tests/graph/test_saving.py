@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import stat
+import threading
 from pathlib import Path
 
 import onnx
@@ -96,6 +97,41 @@ def test_the_data_file_of_in_is_not_overwritten(tmp_path):
     copy_model(source, tmp_path / "m.onnx")
     assert contents(tmp_path).items() >= before.items()
     assert "m.onnx.1.data" in listing(tmp_path) and is_like(tmp_path / "m.onnx", heavy())
+
+
+@pytest.mark.parametrize("is_in_place", [True, False])
+def test_a_data_file_that_out_does_not_use_is_spared(tmp_path, is_in_place):
+    store(heavy(1), tmp_path / "m.onnx", "m.onnx.data").rename(tmp_path / "other")
+    output = store(heavy(2), tmp_path / "m.onnx")
+    for _ in range(2):
+        copy_model(output if is_in_place else heavy(2), output, external_data=True)
+    assert listing(tmp_path) == ["m.onnx", "m.onnx.1.data", "m.onnx.data", "other"]
+    assert is_like(tmp_path / "other", heavy(1)) and is_like(output, heavy(2))
+
+
+@pytest.mark.parametrize("name", ["backup.onnx", "m.onnx.bak"])
+def test_a_data_file_that_a_copy_of_out_uses_too_is_spared(tmp_path, name):
+    output = store(heavy(1), tmp_path / "m.onnx", "m.onnx.data")
+    shutil.copy(output, tmp_path / name)
+    copy_model(heavy(2), output, external_data=True)
+    assert is_like(tmp_path / name, heavy(1)) and is_like(output, heavy(2))
+
+
+@pytest.mark.parametrize("moment", range(4))
+def test_two_runs_to_one_out_leave_one_of_the_models(tmp_path, monkeypatch, moment):
+    output, moves = tmp_path / "out.onnx", itertools.count()
+    copy_model(heavy(1), output, external_data=True)
+    rival = threading.Thread(target=copy_model, args=(heavy(3), output, True))
+
+    def cut_in():
+        if threading.current_thread() is not rival and next(moves) == moment:
+            rival.start()
+            rival.join(0.3)
+
+    with before_each_move(monkeypatch, cut_in):
+        copy_model(heavy(2), output, external_data=True)
+        rival.join()
+    assert is_like(output, heavy(3)) and listing(tmp_path) == ["out.onnx", "out.onnx.data"]
 
 
 def test_out_may_not_be_the_data_file_of_in(tmp_path):

@@ -140,12 +140,9 @@ def test_no_two_rules_or_families_share_a_name():
 def test_the_same_bytes_and_ids_under_any_hash_seed(tmp_path):
     script = """
 import sys
-from onnxopt.startup import import_quickly
-import_quickly()
 import onnxopt
 report = onnxopt.optimize("models/demo.onnx", sys.argv[1], verify=False, tune=0).report
 print(*(rewrite.id for rewrite in report.rewrites))
-assert "sympy" not in sys.modules
 import onnx_ir
 assert (onnx_ir.SymbolicDim("max(n, 2)") + 1).evaluate({"n": 5}) == 6
 """

@@ -1,4 +1,3 @@
-import itertools
 import time
 
 import numpy as np
@@ -65,7 +64,8 @@ class BusyCore:
         return Session()
 
 
-@pytest.mark.parametrize(("period", "threads"), itertools.product((0.0031, 0.0073, 0.05), (1, 2)))
+@pytest.mark.parametrize("period", [0.0031, 0.0073, 0.05])
+@pytest.mark.parametrize("threads", [1, 2])
 def test_a_busy_core_does_not_change_the_speedup(monkeypatch, period, threads):
     BusyCore(monkeypatch, period, threads)
     rounds, _, is_disturbed = worker.race([0, 1], [{}, {}], 2.0, 7, 200, False)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import secrets
 import shutil
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from onnxopt.errors import BadInput
-from onnxopt.graph.io.source import Source
+from onnxopt.graph.io.source import Source, data_files
 
 
 def check_writable(path: Path) -> None:
@@ -33,7 +35,8 @@ def check_writable(path: Path) -> None:
 @dataclass(frozen=True)
 class Destination:
     model: Path
-    data: Path
+    # The files that IN was read from.
+    inputs: frozenset[Path]
     # Whether OUT takes the place of IN, which could not be made again.
     is_in_place: bool
 
@@ -49,28 +52,58 @@ class Destination:
         # and a data file cannot lie both beside a link and beside its target. Such a link is replaced.
         if target not in inputs and (not has_data or target.parent == entry.parent):
             entry = target
-        names = (f"{entry.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
-        free = (data for data in map(entry.with_name, names) if is_in_place or data.resolve() not in inputs)
-        return cls(entry, next(data for data in free if not data.is_dir()), is_in_place)
+        return cls(entry, inputs, is_in_place)
 
     def publish(self, staged: Path) -> int:
-        """Returns the size of the model."""
+        """Put a model of one file in place, and return its size."""
         size = self._prepare(staged)
-        staged.replace(self.model)
+        with _locked(self.model.parent):
+            staged.replace(self.model)
         return size
 
     def publish_pair(self, staged_data: Path, stage_model: Callable[[str], Path]) -> int:
-        """`stage_model` writes a model that looks for its data under a given name.
+        """Put a model and its data file in place, and return their size.
 
-        Only one file can be renamed at a time. So an earlier data file is not replaced until OUT has stopped
-        using it: in between, OUT is the new model with its data under a spare name.
+        `stage_model` writes a model that looks for its data under a given name.
         """
-        staged = stage_model(self.data.name)
-        size = self._prepare(staged_data) + self._prepare(staged)
-        if not os.path.lexists(self.data):
-            self._switch(staged, staged_data, self.data)
-            return size
-        spare = self.data.with_name(f"onnxopt-{secrets.token_hex(4)}.data")
+        size = self._prepare(staged_data)
+        with _locked(self.model.parent):
+            data = self._data_file()
+            staged = stage_model(data.name)
+            size += self._prepare(staged)
+            if os.path.lexists(data):
+                self._replace_pair(staged, staged_data, data, stage_model)
+            else:
+                self._switch(staged, staged_data, data)
+        return size
+
+    def _data_file(self) -> Path:
+        """The first of OUT.data, OUT.1.data and so on that is free, or that holds OUT's weights alone."""
+        own = data_files(self.model) if self.model.is_file() else set()
+        names = (f"{self.model.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
+        paths = map(self.model.with_name, names)
+        return next(p for p in paths if not os.path.lexists(p) or (p in own and not self._is_shared(p)))
+
+    def _is_shared(self, data: Path) -> bool:
+        """Whether IN, or a model beside OUT such as a backup copy of it, reads this data file too."""
+        if not data.is_file() or (not self.is_in_place and data.resolve() in self.inputs):
+            return True
+        beside = (
+            p for p in data.parent.iterdir() if ".onnx" in p.name.lower() or p.suffix == self.model.suffix
+        )
+        models = (p for p in beside if p.is_file() and not p.name.endswith("data") and not self._is_out(p))
+        return any(os.path.realpath(file) == os.path.realpath(data) for p in models for file in data_files(p))
+
+    def _is_out(self, path: Path) -> bool:
+        return path == self.model or path.resolve() == self.model
+
+    def _replace_pair(
+        self, staged: Path, staged_data: Path, data: Path, stage_model: Callable[[str], Path]
+    ) -> None:
+        """Only one file can be renamed at a time. So the earlier data file is not replaced until OUT has
+        stopped using it: in between, OUT is the new model with its data under a spare name.
+        """
+        spare = data.with_name(f"onnxopt-{secrets.token_hex(4)}.data")
         interim, twin = stage_model(spare.name), staged_data.with_name("twin")
         self._prepare(interim)
         try:
@@ -78,10 +111,9 @@ class Destination:
         except OSError:  # Not every file system has hard links.
             self._prepare(shutil.copyfile(staged_data, twin))
         self._switch(interim, twin, spare)
-        staged_data.replace(self.data)
+        staged_data.replace(data)
         staged.replace(self.model)
         spare.unlink()
-        return size
 
     def _switch(self, staged: Path, staged_data: Path, unused_name: Path) -> None:
         try:
@@ -98,6 +130,28 @@ class Destination:
         if self.model.exists():
             shutil.copymode(self.model, staged)
         return staged.stat().st_size
+
+
+def publish_text(text: str, path: Path) -> None:
+    """Write a file that appears whole. A link is written through."""
+    destination = Destination(Path(os.path.realpath(path)), frozenset(), is_in_place=False)
+    with tempfile.TemporaryDirectory(prefix=".onnxopt-", dir=destination.model.parent) as staging:
+        staged = Path(staging, "text")
+        staged.write_text(text, encoding="utf-8", errors="backslashreplace")
+        destination.publish(staged)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keep other runs from moving files into the folder. The lock needs no file, and dies with us."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with contextlib.suppress(OSError):  # Some network file systems lock no folders.
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def _entry(path: Path) -> Path:

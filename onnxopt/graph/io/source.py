@@ -105,6 +105,17 @@ class Source:
         return path
 
 
+def data_files(model: Path) -> set[Path]:
+    """The data files that a file names, whether or not they exist. One that is no model names none."""
+    try:
+        common, rare = tensors(parse(model, _ITSELF))
+    except BadInput:
+        return set()
+    entries = (entry for tensor in (*common, *rare) if _is_external(tensor) for entry in tensor.external_data)
+    locations = {entry.value for entry in entries if entry.key == "location" and "\0" not in str(entry.value)}
+    return {model.parent.joinpath(*PureWindowsPath(os.fsdecode(each)).parts) for each in locations}
+
+
 def _copy(proto: onnx.ModelProto) -> onnx.ModelProto:
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
