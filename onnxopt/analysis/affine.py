@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.activations import is_part_of_activation
 from onnxopt.graph.nodes import first_input, kind, operand
 from onnxopt.graph.values import (
     Array,
@@ -28,6 +29,8 @@ AFFINE = ARITHMETIC | {"BatchNormalization"}
 _LARGEST_SHIFT = 2.0**13
 # float16 has so few digits that a sum with more than this in it loses the small terms.
 _LARGEST_HALF_SHIFT = 16
+# (x − c)·s is exact near c, and x·s − c·s is off by a rounding error of c·s. This keeps that below 1e-5.
+_LARGEST_CENTRE = 255
 _LONGEST_CHAIN = 8
 _LARGEST_CONSTANT = 2**16
 
@@ -88,13 +91,14 @@ def swamps(shift: Array, like: Value, most: float = _LARGEST_SHIFT) -> bool:
 
 
 def as_affine(node: Node | None) -> Affine | None:
+    """The node as a scale and a shift. One inside a spelled-out activation is none, so no rule takes it."""
     if node is None or kind(node) not in AFFINE or not is_float(node.outputs[0]):
         return None
     with np.errstate(all="ignore"):
         found = _batchnorm(node) if kind(node) == "BatchNormalization" else _arithmetic(node)
     if found is None or not (np.isfinite(found.scale).all() and np.isfinite(found.shift).all()):
         return None
-    return found
+    return None if is_part_of_activation(node) else found
 
 
 def chain_to(value: Value) -> Affine:
@@ -110,6 +114,8 @@ def chain_to(value: Value) -> Affine:
         longer = earlier.then(chain)
         # In (1 − mask)·−1e9 + bias, one shift of −1e9 + bias would lose the bias.
         if chain.nodes and swamps(longer.shift, value):
+            break
+        if chain.nodes and swamps(earlier.shift * chain.scale, value, _LARGEST_CENTRE):
             break
         chain = longer
     return chain

@@ -21,6 +21,7 @@ _RANGES = {
     **dict.fromkeys(("Exp", "Softplus", "Sqrt"), (0.0, math.inf)),
     **dict.fromkeys(("Tanh", "Softsign", "Sin", "Cos", "Erf"), (-1.0, 1.0)),
 }
+_APPROXIMATED = frozenset({"Cos", "Erf", "Sigmoid", "Sin", "Softmax", "Softsign", "Tanh"})
 _PICKING = PICKING | {"DepthToSpace", "GlobalMaxPool", "MaxPool", "SpaceToDepth"}
 # What ONNX Runtime's Clip takes from opset 12, besides float.
 _CLIP_TYPES = {"DOUBLE", "FLOAT16", "INT8", "UINT8", "INT32", "UINT32", "INT64", "UINT64"}
@@ -34,6 +35,9 @@ class Clamp:
 
     def __call__(self, number: float) -> float:
         return min(max(number, self.low), self.high)
+
+    def contains(self, low: float, high: float) -> bool:
+        return self.low <= low and high <= self.high
 
     @property
     def is_relu(self) -> bool:
@@ -76,21 +80,26 @@ def _number(bound: object) -> float:
     return bound if bound is not DYNAMIC and isinstance(bound, int | float) else math.nan
 
 
-def bounds(value: Value, depth: int = 6) -> tuple[float, float]:
-    """The least and the greatest that the value's elements can be, looking this far back."""
+def bounds(value: Value, depth: int = 6, *, slack: float = 0.0) -> tuple[float, float]:
+    """The least and the greatest that the value's elements can be, looking this far back.
+
+    `slack` is how far a runtime's approximation of a function such as Tanh may pass its true range.
+    """
     node = value.producer()
     if node is None or depth == 0 or (value.index() and kind(node) != "Split"):
         return _UNBOUNDED
     if clamp := as_clamp(node):
-        low, high = bounds(clamp.x, depth - 1)
+        low, high = bounds(clamp.x, depth - 1, slack=slack)
         return clamp(low), clamp(high)
     if kind(node) in _PICKING:
-        return bounds(first_input(node), depth - 1)
+        return bounds(first_input(node), depth - 1, slack=slack)
     if kind(node) == "Concat" and len(node.inputs) <= 8:
-        lows, highs = zip(*(bounds(part, depth // 2) for part in given_inputs(node)), strict=True)
-        return min(lows), max(highs)
-    if kind(node) in ("AveragePool", "GlobalAveragePool") and bounds(first_input(node), depth - 1)[0] >= 0:
-        return 0, math.inf
+        parts = [bounds(part, depth // 2, slack=slack) for part in given_inputs(node)]
+        return min(low for low, _ in parts), max(high for _, high in parts)
+    if kind(node) in ("AveragePool", "GlobalAveragePool"):
+        low, _ = bounds(first_input(node), depth - 1, slack=slack)
+        return (0, math.inf) if low >= 0 else _UNBOUNDED
     if kind(node) == "Abs" and value.dtype is not None and value.dtype.is_floating_point():
         return 0, math.inf
-    return _RANGES.get(kind(node), _UNBOUNDED)
+    low, high = _RANGES.get(kind(node), _UNBOUNDED)
+    return (low - slack, high + slack) if kind(node) in _APPROXIMATED else (low, high)

@@ -195,7 +195,7 @@ def test_clamp_stays_after_a_maxpool_whose_conv_is_read_elsewhere():
     ],
 )
 def test_clamp_that_keeps_a_rounding_error_from_becoming_nan_stays(body):
-    flat(body, declines="rounding error", sizes=[{"x": np.linspace(7, 19, 16000).reshape(-1, 16)}])
+    flat(body, declines="magnifies", sizes=[{"x": np.linspace(7, 19, 16000).reshape(-1, 16)}])
 
 
 def test_clip_without_an_upper_bound_is_no_gate():

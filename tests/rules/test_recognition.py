@@ -1,4 +1,6 @@
 import numpy as np
+import onnx
+import onnxruntime as ort
 import pytest
 
 from tests.kit import check, not_on_the_oldest_runtime, rewrite, weights
@@ -29,11 +31,39 @@ TANH = {
     "jax": f"k = Mul(cubic, x) q = Mul(x, k) c = Mul(x, q) {TANH_END}",
 }
 
+QUICK = "k = Mul(x, three) s = Sigmoid(k) y = Mul(s, x)"
+
+
+def ops_as_loaded(proto, folder):
+    """The ops that ONNX Runtime has left after its fusions."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(folder / "loaded.onnx")
+    ort.InferenceSession(proto.SerializeToString(), options)
+    return [node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node]
+
 
 @pytest.mark.parametrize("body", [*ERF.values(), *TANH.values()])
-def test_gelu(body):
+def test_gelu(body, tmp_path):
     recognized(body, opset=20, becomes=["Gelu"])
-    recognized(body, options=ORT, becomes=["FastGelu" if "Tanh" in body else "Gelu"])
+    # The runtime fuses the tanh form only behind another node.
+    text = f"(float[N,4,8] given) => (float[N,4,8] y) {{ x = Abs(given)  {body} }}"
+    result = check(text, options=ORT, **NUMBERS)
+    assert not any(node.domain for node in result.proto.graph.node)
+    assert ops_as_loaded(result.proto, tmp_path) == ["Abs", "FastGelu" if "Tanh" in body else "Gelu"]
+
+
+@pytest.mark.parametrize("opset", [11, 17, 20])
+@pytest.mark.parametrize("body", [ERF["torch"], ERF["keras"], TANH["torch"], TANH["jax"], QUICK])
+def test_no_rule_takes_a_piece_of_an_activation_between_convs(body, opset, tmp_path):
+    text = f"""(float[N,16,5,5] image) => (float[N,16,5,5] z) {{
+        x = Conv(image, w)  {body}  g = Mul(y, three)  z = Conv(g, v) }}"""
+    parts = {"w": weights(16, 16, 1, 1), "v": weights(16, 16, 1, 1, seed=1), "opset": opset, **NUMBERS}
+    portable, default = check(text, **parts), check(text, options=ORT, **parts)
+    assert portable.ops.count("Mul") <= body.count("Mul")
+    first, activation, last = ops_as_loaded(default.proto, tmp_path)
+    assert first == last == "Conv"
+    assert activation.endswith("Gelu")
 
 
 def test_long_gelu_is_respelled_where_there_is_no_op():
@@ -67,10 +97,10 @@ def test_float64_gelu_stays():
 
 
 @not_on_the_oldest_runtime("has no opset 24")
-def test_silu():
-    body = "k = Mul(x, three) s = Sigmoid(k) y = Mul(s, x)"
-    recognized(body, opset=24, options=ORT, becomes=["QuickGelu"])
-    recognized(body, opset=24, becomes=["Mul", "Sigmoid", "Mul"])
+def test_silu(tmp_path):
+    result = recognized(QUICK, opset=24, options=ORT, becomes=["Mul", "Sigmoid", "Mul"])
+    assert ops_as_loaded(result.proto, tmp_path) == ["QuickGelu"]
+    recognized(QUICK, opset=24, becomes=["Mul", "Sigmoid", "Mul"])
     recognized("n = Neg(x) e = Exp(n) a = Add(one, e) y = Div(x, a)", becomes=["Sigmoid", "Mul"])
     assert "Exp" in recognized("n = Neg(x) e = Exp(n) a = Add(two, e) y = Div(x, a)").ops
 

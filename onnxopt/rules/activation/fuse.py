@@ -8,6 +8,7 @@ from onnx_ir import Node
 from onnxopt.analysis.affine import as_affine, narrowed
 from onnxopt.analysis.blocked import comes_from_conv
 from onnxopt.analysis.clamp import CLAMPS, as_clamp
+from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.ops import QUANTIZERS
 from onnxopt.graph.values import FLOAT, only_reader, rank
@@ -91,6 +92,7 @@ def clamp_before_maxpool(g: Builder, conv: Node, pool: Node, node: Node) -> Outc
 
 
 @rule(op(ACTIVATIONS, op("BatchNormalization", name="norm"), name="node"), stage=Stage.FUSE)
+@reorders()
 def batchnorm_as_conv(g: Builder, norm: Node, node: Node) -> Outcome:
     """f(BatchNormalization(x)) = FusedConv(x, activation=f), a depthwise Conv of one element."""
     affine, activation, x = as_affine(norm), as_activation(node), first_input(norm)

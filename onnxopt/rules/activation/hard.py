@@ -5,6 +5,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import Affine, as_affine, chain_to
 from onnxopt.analysis.clamp import as_clamp
+from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.values import FLOAT, is_constant, only_reader
 from onnxopt.rewrite import Builder, Outcome, op, rule
@@ -14,6 +15,7 @@ _HIGHEST = 2.0**16
 
 
 @rule(op({"Mul", "Div"}, name="node"), op("Clip", name="node"))
+@reorders()
 def hard_sigmoid(g: Builder, node: Node) -> Outcome:
     """Clip(a·x + b, 0, h) / h = HardSigmoid(x, alpha=a/h, beta=b/h)"""
     if kind(node) == "Clip" and not _scalar_chain_to(first_input(node)).nodes:
@@ -24,6 +26,7 @@ def hard_sigmoid(g: Builder, node: Node) -> Outcome:
 
 
 @rule(op({"Mul", "Div"}, name="node"))
+@reorders()
 def hard_swish(g: Builder, node: Node) -> Outcome:
     """x · Clip(x + 3, 0, 6) / 6 = x · HardSigmoid(x), in any grouping and with any bounds.
 

@@ -3,6 +3,7 @@ from __future__ import annotations
 from onnx_ir import Node
 
 from onnxopt.analysis.layer import as_layer
+from onnxopt.analysis.rounding import reorders
 from onnxopt.analysis.stripe import known_dims
 from onnxopt.graph.values import only_reader, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
@@ -20,6 +21,7 @@ from onnxopt.rules.attention.structure import attention_at, scores_of
 
 
 @rule(op("Softmax", name="softmax"))
+@reorders()
 def drop_key_bias(g: Builder, softmax: Node) -> Outcome:
     """Softmax(q · (k + b)ᵀ) = Softmax(q · kᵀ): the bias adds the same to every score of a row."""
     if (scores := scores_of(softmax)) is None or (
@@ -38,6 +40,7 @@ def drop_key_bias(g: Builder, softmax: Node) -> Outcome:
 
 
 @rule(op("Softmax", name="softmax"))
+@reorders()
 def defer_value_bias(g: Builder, softmax: Node) -> Outcome:
     """p · (v + b) = p · v + b, as each row of p sums to 1. The next layer takes b into its own bias."""
     attention = attention_at(softmax)

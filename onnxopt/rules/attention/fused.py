@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import given_inputs, kind
 from onnxopt.graph.values import dims, only_reader, rank, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
@@ -27,6 +28,7 @@ _MOST_HEADS = 32
 
 
 @rule(op("Softmax", name="softmax"), stage=Stage.CHOICE, variants=(_ONE_OP, _HEAD_BY_HEAD))
+@reorders()
 def fused_attention(g: Builder, softmax: Node, variant: str) -> Outcome:
     """Softmax(s · q·kᵀ + mask) · v = MultiHeadAttention(q, k, v, attention_bias=mask)
 

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.rounding import reorders
 from onnxopt.analysis.stripe import Unspellable, known_dims, shape_tensor
 from onnxopt.graph.nodes import first_input, kind
 from onnxopt.graph.ops import RESHAPES
@@ -12,6 +13,7 @@ from onnxopt.rules.attention.structure import attention_at
 
 
 @rule(op("Softmax", name="softmax"), stage=Stage.RUNTIME)
+@reorders()
 def grouped_queries(g: Builder, softmax: Node) -> Outcome:
     """attention(q, repeat(k), repeat(v)) = attention(q with each group of heads as the rows of one, k, v)
 

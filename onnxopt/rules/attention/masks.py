@@ -4,6 +4,7 @@ import math
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import given_inputs, kind
 from onnxopt.graph.values import FLOAT, only_reader, rank, scalar
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
@@ -24,6 +25,7 @@ def idle_nan_guard(g: Builder, softmax: Node) -> Outcome:
 
 
 @rule(_GUARD, stage=Stage.RUNTIME)
+@reorders()
 def nan_guard_from_mask(g: Builder, softmax: Node) -> Outcome:
     """Where(IsNaN(p), 0, p) · v = (p′ · v) · open, where a row is open if its mask has a finite maximum.
 

@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.ops import RESHAPES, UNARY
 from onnxopt.graph.shapes.symbols import Dim
@@ -40,6 +41,7 @@ class _Rotation:
 
 
 @rule(_ROTATION, stage=Stage.CHOICE)
+@reorders()
 def rotary_embedding(g: Builder, add: Node, cos: Value, sin: Value, **_: Node | Value) -> Outcome:
     """x · cos + Concat(−x₂, x₁) · sin = RotaryEmbedding(x, cos, sin), where x₁ and x₂ are the halves of x.
 

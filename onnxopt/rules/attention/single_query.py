@@ -3,6 +3,7 @@ from __future__ import annotations
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.layer import as_layer
+from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import FLOAT, Array, rank, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
@@ -20,6 +21,7 @@ _LEAST_DEPTH = 8
 
 
 @rule(op("MatMul", "row", op("Transpose", name="turn"), name="product"), stage=Stage.RUNTIME)
+@reorders()
 def project_the_single_query(g: Builder, product: Node, row: Value, turn: Node) -> Outcome:
     """q · (x·W)ᵀ = (q·Wᵀ) · xᵀ and p · (x·W) = (p·x) · W, head by head, where there is one query.
 

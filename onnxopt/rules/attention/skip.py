@@ -3,6 +3,7 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import given_inputs, kind
 from onnxopt.graph.values import FLOAT, dims, is_constant, is_pinned, only_reader, rank, readers
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
@@ -11,6 +12,7 @@ from onnxopt.rules.recognition.moments import NORMS, ROOTS, norms_at, reduced_ax
 
 
 @rule(op(ROOTS | NORMS, name="core"), stage=Stage.CHOICE)
+@reorders()
 def skip_norm(g: Builder, core: Node) -> Outcome:
     """norm(x + b + skip) = SkipLayerNormalization(x, skip, bias=b), and likewise for an RMS norm."""
     for norm in norms_at(core):

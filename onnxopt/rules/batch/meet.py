@@ -8,6 +8,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.lanes import lanes
+from onnxopt.analysis.rounding import reorders
 from onnxopt.analysis.stripe import known_dims, reshape, shape_tensor
 from onnxopt.graph.nodes import given_inputs, input_at, kind, operand
 from onnxopt.graph.ops import BROADCASTING
@@ -50,6 +51,7 @@ def broadcast_instead_of_tile(g: Builder, node: Node) -> Outcome:
     op({"MatMul", "Gemm"}, op("Concat", name="concat", shared=True), "w", name="layer"),
     stage=Stage.RESTRUCTURE,
 )
+@reorders()
 def split_shared_matmul(g: Builder, layer: Node, concat: Node, w: Value) -> Outcome:
     """Concat(Tile(s), x) · W = s · W[rows of s] + x · W[rows of x], so that the shared half is done once."""
     parts = given_inputs(concat)

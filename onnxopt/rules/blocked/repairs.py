@@ -5,6 +5,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import AFFINE, ARITHMETIC, as_affine, chain_to, narrowed
 from onnxopt.analysis.blocked import channels, comes_from_conv, is_gate
+from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import DYNAMIC, kind, operand
 from onnxopt.graph.values import Array, broadcasts_into, dims, only_reader, readers, scalar, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
@@ -12,6 +13,7 @@ from onnxopt.rules.activation.fuse import as_activation
 
 
 @rule(op(AFFINE, name="last"), stage=Stage.RUNTIME)
+@reorders()
 def scale_and_shift_by_channel(g: Builder, last: Node) -> Outcome:
     """s·x + c = BatchNormalization(x), for constants that no Conv could take in.
 
@@ -33,6 +35,7 @@ def scale_and_shift_by_channel(g: Builder, last: Node) -> Outcome:
 
 
 @rule(op({"ReduceMean", "ReduceMax"}, "x", name="node"), stage=Stage.RUNTIME)
+@reorders()
 def spatial_reduction_as_pool(g: Builder, node: Node, x: Value) -> Outcome:
     """ReduceMean(x, axes=[H, W]) = GlobalAveragePool(x), and ReduceMax likewise."""
     axes = operand(node, "axes", [])
@@ -110,6 +113,7 @@ def prelu_with_one_slope(g: Builder, x: Value, slope: Value) -> Outcome:
 
 
 @rule(op("Add", "x", op("Mul", "x", "gate")), stage=Stage.RUNTIME)
+@reorders()
 def residual_gate(g: Builder, x: Value, gate: Value) -> Outcome:
     """x + x·g = x·(1 + g), where g has one number for each channel."""
     return g.replace(g.op("Mul", x, g.op("Add", gate, 1))) if is_gate(gate, x) else None

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.rounding import EXPOSE_LEAKS, reorders
 from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import first_input, given_inputs
 from onnxopt.graph.values import Array
@@ -34,6 +35,7 @@ _ENDS_IN_ZEROS = Mark[bool]("ends in zeros")
 
 
 @rule(op("Conv", name="node"), stage=Stage.CHOICE, variants=list(METHODS))
+@reorders(EXPOSE_LEAKS)
 def fast_convolution(g: Builder, node: Node, variant: str) -> Outcome:
     """Conv(x, w) = Aᵀ·[(G·w) ⊙ (Bᵀ·x)] on each tile of x, by Winograd's method or the FFT.
 

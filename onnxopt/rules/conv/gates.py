@@ -6,6 +6,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.blocked import comes_from_conv, is_gate
+from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.values import dims, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 from onnxopt.rules.blocked.repairs import repeated
@@ -13,6 +14,7 @@ from onnxopt.rules.conv.common import as_convolution, size_of
 
 
 @rule(op("Conv", op("Mul", "x", "gate"), name="node"), stage=Stage.CHOICE)
+@reorders()
 def gate_into_weights(g: Builder, node: Node, x: Value, gate: Value) -> Outcome:
     """W·(g ⊙ x) = (W ⊙ g)·x, for a 1x1 Conv after a gate with one number for each channel."""
     conv = as_convolution(node)

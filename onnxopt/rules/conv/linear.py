@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import readers
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
@@ -31,6 +32,7 @@ def merge_sibling_convs(g: Builder, node: Node, x: Value) -> Outcome:
 
 
 @rule(op("Conv", op("Conv", name="inner"), name="outer"), stage=Stage.CHOICE)
+@reorders()
 def compose_convs(g: Builder, inner: Node, outer: Node) -> Outcome:
     """Conv(Conv(x, a), b) = Conv(x, b·a), where b is 1x1 and the product is less work than the two."""
     first, second = as_convolution(inner), as_convolution(outer)

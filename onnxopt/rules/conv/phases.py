@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.slicing import TO_THE_END
 from onnxopt.graph.values import Array, only_reader, static_dim
@@ -111,6 +112,7 @@ def transposed_as_conv(g: Builder, node: Node) -> Outcome:
 
 
 @rule(op("Conv", op({"Resize", "Concat"}, name="source"), name="node"), stage=Stage.CHOICE)
+@reorders()
 def conv_before_resize(g: Builder, node: Node, source: Node) -> Outcome:
     """Conv(Resize(x), w) = the phases of a Conv of x with sums of w, interleaved, for a nearest Resize.
 

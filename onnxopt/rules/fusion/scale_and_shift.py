@@ -5,17 +5,25 @@ from dataclasses import replace
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.activations import is_part_of_activation
 from onnxopt.analysis.affine import ARITHMETIC, Affine, as_affine, chain_to, swamps
 from onnxopt.analysis.layer import LAYERS, Layer, as_layer
+from onnxopt.analysis.rounding import magnified, sinks_after
 from onnxopt.graph.nodes import kind, upstream
-from onnxopt.graph.ops import DISCONTINUOUS, ELEMENTWISE
-from onnxopt.graph.values import rank, readers
+from onnxopt.graph.ops import ELEMENTWISE
+from onnxopt.graph.values import Array, rank, readers
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 
-# W·(x + c) = W·x + W·c cancels about c times more than the left side does. Pixel means are within this.
-_LARGEST_INPUT_SHIFT = 256
+# Where x is near −c, the terms of W·x + W·c cancel and leave their rounding errors. Terms up to this size
+# leave less than 1e-5.
+_LARGEST_CANCELLING_SUM = 32
+# Pixels spread about as widely as their mean is large, so a larger sum comes with larger results.
+_LARGEST_PIXEL = 256
+_LARGEST_PIXEL_SUM = 2048
 _OUT_OF_RANGE = Declined("the folded constants would not fit their type")
 _NOT_PER_CHANNEL = Declined("the constant varies along another axis than the channels")
+
+_PART_OF_A_WHOLE = Declined("the constant is part of a norm or a Gelu, which runtimes fuse whole")
 
 
 @rule(op("BatchNormalization", op(LAYERS, name="producer"), name="norm"))
@@ -49,6 +57,8 @@ def _fold_into_outputs(g: Builder, layer: Layer, affine: Affine) -> Outcome:
     vectors = affine.along(layer.out_axis, layer.out_channels)
     if vectors is None:
         return _NOT_PER_CHANNEL
+    if objection := magnified(g, affine.nodes[-1].outputs, sinks_after(layer.node)):
+        return objection
     scale, shift = vectors
     weights = layer.weights() * scale.reshape(layer.groups, -1, 1, 1) if affine.scales else None
     result = layer.rebuild(g, layer.x, weights, layer.bias() * scale + shift)
@@ -59,26 +69,29 @@ def _fold_into_outputs(g: Builder, layer: Layer, affine: Affine) -> Outcome:
 def fold_into_layer_after(g: Builder, consumer: Node, x: Value) -> Outcome:
     """W·(s·x + c) + b = (W·s)·x + (W·c + b), for constant arithmetic or a BatchNormalization.
 
-    Before a layer that pads, c would reach the padding too, so only s goes in and c/s stays behind.
+    Before a layer that pads, c would reach the padding too, so only s goes in and c/s stays behind. The
+    same goes for a c so large that W·x and W·c could cancel.
     """
     layer, chain = as_layer(consumer), chain_to(x)
-    if layer is None or not chain.nodes or len(readers(x)) > 1:
+    if layer is None or len(readers(x)) > 1:
         return None
-    if _ends_a_norm_or_gelu(chain):
-        return Declined("the constant is part of a norm or a Gelu, which runtimes fuse whole")
+    if not chain.nodes:
+        return _PART_OF_A_WHOLE if is_part_of_activation(x.producer()) else None
+    if _ends_a_norm(chain):
+        return _PART_OF_A_WHOLE
     vectors = chain.along(layer.in_axis, layer.in_channels)
     if vectors is None:
         return _NOT_PER_CHANNEL
+    if objection := magnified(g, consumer.outputs, sinks_after(consumer)):
+        return objection
     scale, shift = (vector.reshape(layer.groups, 1, -1, 1) for vector in vectors)
     source: Value | None = chain.x
-    if chain.shifts and not layer.sees_only_its_input:
+    if chain.shifts and (objection := _shift_must_stay(layer, shift)):
         with np.errstate(all="ignore"):
             rest = replace(chain, scale=np.ones(()), shift=np.asarray(chain.shift / chain.scale))
-        if len(chain.nodes) == 1 or swamps(rest.shift, x, _LARGEST_INPUT_SHIFT):
-            return Declined("the shift would reach the layer's padding too")
+        if len(chain.nodes) == 1 or swamps(rest.shift, x, _LARGEST_PIXEL):
+            return objection
         source, shift = rest.build(g), np.zeros(())
-    if swamps(shift, x, _LARGEST_INPUT_SHIFT):
-        return Declined("so large a shift would cost precision")
     weights = layer.weights()
     bias = layer.bias() + (weights * shift).sum(axis=(2, 3)).ravel() if shift.any() else layer.bias()
     result = source and layer.rebuild(g, source, weights * scale if chain.scales else None, bias)
@@ -86,7 +99,21 @@ def fold_into_layer_after(g: Builder, consumer: Node, x: Value) -> Outcome:
     return _OUT_OF_RANGE if result is None else g.replace(result)
 
 
-def _ends_a_norm_or_gelu(chain: Affine) -> bool:
+def _shift_must_stay(layer: Layer, shift: Array) -> Declined | None:
+    """Why a shift of the layer's input cannot go into its bias, if there is a reason."""
+    if not layer.sees_only_its_input:
+        return Declined("the shift would reach the layer's padding too")
+    terms = layer.weights() * shift
+    # Partial sums grow as a random walk does, or straight towards the total.
+    sums = np.maximum(np.sqrt(np.square(terms).sum(axis=(2, 3))), np.abs(terms.sum(axis=(2, 3))))
+    reads_pixels = rank(layer.x) == 4 and kind(layer.node) == "Conv" and layer.in_channels in (1, 3)
+    most = _LARGEST_PIXEL_SUM if reads_pixels and (shift <= 0).all() else _LARGEST_CANCELLING_SUM
+    if swamps(shift, layer.x, _LARGEST_PIXEL) or swamps(sums, layer.x, most):
+        return Declined("so large a shift would cost precision")
+    return None
+
+
+def _ends_a_norm(chain: Affine) -> bool:
     seen: list[str] = []
 
     def is_near(node: Node) -> bool:
@@ -95,21 +122,21 @@ def _ends_a_norm_or_gelu(chain: Affine) -> bool:
 
     if kind(chain.x.producer()) in ("Mul", "Div"):
         upstream([chain.x], is_near)
-    return not {"Erf", "Sqrt", "Tanh"}.isdisjoint(seen)
+    return "Sqrt" in seen
 
 
 @rule(op(ARITHMETIC, name="last"))
 def merge_scales_and_shifts(g: Builder, last: Node) -> Outcome:
     """A run of Mul, Div, Add and Sub by constants is one Mul and one Add at most.
 
-    Vectors and values that are rounded next stay as they are: sizes are computed that way, to the last bit.
+    Vectors stay as they are: sizes are computed that way, to the last bit.
     """
     result = last.outputs[0]
     chain = chain_to(result)
     if len(chain.nodes) <= max(1, chain.scales + chain.shifts) or (rank(result) or 0) < 2:
         return None
-    if any(kind(reader) in DISCONTINUOUS | {"Cast"} for reader in readers(result)):
-        return Declined("the result is rounded or compared next")
+    if objection := magnified(g, [result], sinks_after(chain.x.producer())):
+        return objection
     merged = chain.build(g)
     g.consume(*chain.nodes)
     return _OUT_OF_RANGE if merged is None else g.replace(merged)

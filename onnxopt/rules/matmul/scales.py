@@ -6,6 +6,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import Affine, as_affine, narrowed
+from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import given_inputs, kind, operand
 from onnxopt.graph.ops import PICKING
 from onnxopt.graph.values import (
@@ -37,6 +38,7 @@ _LARGEST_FACTOR = 2.0**12
 
 
 @rule(op({"Mul", "Div"}, name="node"))
+@reorders()
 def scale_into_weights(g: Builder, node: Node) -> Outcome:
     """s · f(W·x + b) = f((s·W)·x + s·b), where f reshapes, transposes, splits, rotates or multiplies.
 
@@ -56,6 +58,7 @@ def scale_into_weights(g: Builder, node: Node) -> Outcome:
 
 
 @rule(op("MatMul", "a", "b", name="product"))
+@reorders()
 def scale_across_matmul(g: Builder, product: Node, a: Value, b: Value) -> Outcome:
     """MatMul(a, s·b) = MatMul(s·a, b), where a has a scale already, or weights that can take it."""
     for own, other in ((b, a), (a, b)):

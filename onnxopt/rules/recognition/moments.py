@@ -10,6 +10,18 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import Affine
+from onnxopt.analysis.algebra import (
+    ALGEBRAIC,
+    ONE,
+    Formula,
+    Monomial,
+    Polynomial,
+    Unreadable,
+    is_sealed,
+    monomial,
+    onward,
+    times,
+)
 from onnxopt.graph.nodes import DYNAMIC, first_input, given_inputs, input_at, kind, operand
 from onnxopt.graph.ops import RESHAPES
 from onnxopt.graph.values import (
@@ -23,18 +35,6 @@ from onnxopt.graph.values import (
     scalar,
     size,
     static_dim,
-)
-from onnxopt.rules.recognition.algebra import (
-    ALGEBRAIC,
-    ONE,
-    Formula,
-    Monomial,
-    Polynomial,
-    Unreadable,
-    is_sealed,
-    monomial,
-    onward,
-    times,
 )
 
 ROOTS = frozenset({"Sqrt", "Pow"})

@@ -4,6 +4,7 @@ import math
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.values import is_float, rank, scalar
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
@@ -13,6 +14,7 @@ _MOST_STEPS = 4
 
 
 @rule(op("Div", op("Exp", op("Sub", "x", "peak"), name="exp"), "total"))
+@reorders()
 def softmax(g: Builder, x: Value, peak: Value, exp: Node, total: Value) -> Outcome:
     """exp(x − max x) / Σ exp(x − max x) = Softmax(x), as JAX spells it."""
     axes, count = _reduces(peak, "ReduceMax", x), rank(x) or 0
