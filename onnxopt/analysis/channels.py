@@ -262,5 +262,7 @@ def _passed(
         if len(target) >= -from_end and target[from_end] == len(cluster.channels[result]):
             target[from_end] = len(picks)
         inputs[place] = target
-    settings = {"group": len(picks)} if operand(node, "group", 1) > 1 else {}
+    # Along any other axis, the channels are the batch of a grouped Conv.
+    is_depthwise = operand(node, "group", 1) > 1 and cluster.axes[node.outputs[0]] == 1
+    settings = {"group": len(picks)} if is_depthwise else {}
     return g.op(kind(node), *inputs, like=node, **settings)

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.emptiness import reshape_to
 from onnxopt.analysis.lanes import dims_operand, lanes
 from onnxopt.graph.nodes import kind, operand
 from onnxopt.graph.ops import RESHAPES
@@ -135,7 +136,10 @@ def reshape(g: Builder, x: Value, shape: Dims, like: Node | None = None) -> Valu
     symbolic = [at for at, dim in enumerate(shape) if not isinstance(dim, int)]
     if len(symbolic) == 1 and target[symbolic[0]] != 0:
         target[symbolic[0]] = -1
-    result = g.op("Reshape", x, shape_tensor(g, target, [x]), like=like, allowzero=None)
+    if all(isinstance(entry, int) for entry in target):
+        result = g.op("Reshape", x, shape_tensor(g, target), like=like, allowzero=None)
+    else:
+        result = reshape_to(g, x, shape_tensor(g, shape, [x]), like)
     set_dims(result, shape)
     return result
 

@@ -64,6 +64,8 @@ def graph(nodes, opset, functions=""):
         ('y = GridSample<mode="bicubic">(x, grid)', 16, 20),
         ("q = QuantizeLinear(x, low)  y = DequantizeLinear(q, low)", 19, 11),
         ("y = LayerNormalization(x, g6)", 17, 11),
+        ("y = LayerNormalization<axis=2>(x, g6, g6)", 17, 13),
+        ("n, m, i = LayerNormalization<axis=-2>(x, g6)  p = Mul(n, i)  y = Add(p, m)", 17, 9),
         ("y = Gelu(x)", 20, 13),
         ("y = HardSwish(x)", 14, 11),
         ("y = GroupNormalization<num_groups=2>(x, g2, g2)", 18, 21),
@@ -95,7 +97,6 @@ def test_functions_are_converted_too():
         ('y = Resize(x, "", up)', 13, 10, "samples in a way"),
         ("y = Resize(x, mixed)", 10, 11, "nearest_mode"),
         ("i = Cast<to=6>(x)  r = Relu(i)  y = Cast<to=1>(r)", 14, 13, "does not take"),
-        ("y = LayerNormalization<axis=2>(x, g6)", 17, 13, "cannot broadcast a scale"),
         ("y = Max(x, low)", 13, 7, "does not broadcast"),
     ],
 )
@@ -107,3 +108,18 @@ def test_what_cannot_be_written_is_named(nodes, old, new, message):
 def test_a_lone_axis_becomes_a_list():
     text = "(float[N,4] x) => (float[N,1,4] y) { y = Unsqueeze(x, axis) }"
     assert check(text, axis=1, options={"opset": 11}).attribute("Unsqueeze", "axes") == [1]
+
+
+@pytest.mark.parametrize(
+    ("node", "old", "new"),
+    [
+        ("Softmax<axis=1>(x)", 11, 13),
+        ("LogSoftmax<axis=2>(x)", 11, 14),
+        ("Softmax<axis=1>(x)", 13, 11),
+        ("LayerNormalization(x, g6)", 17, 13),
+    ],
+)
+def test_empty_inputs_stay_possible(node, old, new):
+    text = f"(float[N,S,T,6] x) => (float[N,S,T,6] y) {{ y = {node} }}"
+    sizes = [{}, {"N": 0}, {"S": 0}, {"T": 0}]
+    check(text, opset=old, g6=weights(6), options={"opset": new}, sizes=sizes)

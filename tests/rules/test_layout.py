@@ -233,3 +233,19 @@ def test_interpolation_of_integers_keeps_its_layout():
         a = {LAST}(x) b = Resize<mode="linear">(a, "", "", s) y = {FIRST}(b) }}"""
     sizes = [{"x": np.random.default_rng(0).integers(0, 255, (1, 3, 6, 6))}]
     check(text, s=[1, 11, 13, 3], options=ALONE, sizes=sizes, becomes=["Transpose", "Resize", "Transpose"])
+
+
+@pytest.mark.parametrize("opset", [13, 17])
+@pytest.mark.parametrize("shuffle", ["DepthToSpace<blocksize=2>", "SpaceToDepth<blocksize=2>"])
+def test_a_pixel_shuffle_of_an_empty_image(shuffle, opset):
+    sizes = [{"N": 2, "H": 4, "W": 6} | {name: 0} for name in "NHW_"]
+    between(f"b = {shuffle}(a)", inward=FIRST, outward=LAST, shape="N,H,W,8", opset=opset, sizes=sizes)
+
+
+def test_a_cluster_that_another_rule_has_changed_is_still_explained():
+    text = """(float[N,T,2] x) => (float[N,?,3] y) {
+        t = Transpose<perm=[0,2,1]>(x)  q = QuantizeLinear(t, s, z)  c = QLinearConv(q, s, z, w, s, z, k, z)
+        d = DequantizeLinear(c, k, z)  r = Relu(d)  p = QuantizeLinear(r, k, z)  e = DequantizeLinear(p, s, z)
+        y = Transpose<perm=[0,2,1]>(e) }"""
+    parts = {"s": 0.05, "k": 0.2, "z": np.int8(0), "w": (weights(3, 2, 3) * 30).astype(np.int8)}
+    check(text, opset=11, options={"target": "ort-cpu"}, declines="blocked by", **parts)

@@ -76,7 +76,20 @@ def test_pad_that_is_an_output_stays():
     ],
 )
 def test_pad_joins_pool(pad, pool):
-    padded(pad, f"{pool}(p)", lowest=-np.inf, becomes=[pool.partition("<")[0]])
+    text = f"(float[N,2,6,7] x) => (float[N,2,?,?] y) {{ p = {pad}  y = {pool}(p) }}"
+    check(text, pads=RING, lowest=-np.inf, becomes=[pool.partition("<")[0]])
+
+
+def test_a_pool_keeps_its_pad_where_the_input_may_be_empty():
+    pool = "AveragePool<kernel_shape=[2,2]>(p)"
+    padded("Pad(x, pads)", pool, sizes=[{"H": 0}, {"H": 3}], declines="may be empty")
+    padded('Pad<mode="edge">(x, pads)', "MaxPool<kernel_shape=[2,2]>(p)", becomes=["MaxPool"])
+
+
+def test_a_conv_proves_that_the_input_of_a_pool_is_not_empty():
+    text = """(float[N,2,H,W] x) => (float[N,3,?,?] y) {
+        c = Conv<strides=[2,2]>(x, w)  t = Tanh(c)  p = Pad(t, pads)  y = AveragePool<kernel_shape=[2,2]>(p) }"""
+    check(text, pads=RING, w=W, becomes=["Conv", "Tanh", "AveragePool"])
 
 
 def test_zeros_cannot_win_after_a_relu():

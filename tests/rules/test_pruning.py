@@ -150,3 +150,20 @@ def test_channels_that_pass_a_depthwise_conv_as_its_batch():
         r = Transpose<perm=[3,1,2,0]>(c)  y = MatMul(r, v) }"""
     parts = {"d": weights(2, 1, 1, 1), "b": weights(2), "v": weights(2, 5)}
     assert not check(text, w=pruned(3, 2, columns=[0]), options=ALONE, **parts).rules
+
+
+@pytest.mark.parametrize(("length", "width"), [("T", 6), ("5", 4)])
+def test_the_mean_of_no_rows_is_not_the_level_of_a_channel(length, width):
+    text = f"""(float[N,{length},4] x) => (float[N,3] y) {{
+        a = MatMul(x, w)  s = Add(a, b)  m = ReduceMean<axes=[1], keepdims=0>(s)  y = MatMul(m, v) }}"""
+    parts = {"w": pruned(4, 6, columns=[1, 4]), "b": weights(6) + 2, "v": weights(6, 3)}
+    assert widths(check(text, options=ALONE, sizes=[{"T": 0}, {"T": 2}], **parts))[0] == (4, width)
+
+
+def test_channels_that_are_the_batch_of_a_grouped_conv():
+    text = """(float[6,3] x) => (float[6,2] y) {
+        a = MatMul(x, w)  t = Transpose(a)  s = Reshape(t, split)  c = Conv<group=2>(s, k)
+        j = Reshape(c, join)  u = Transpose(j)  y = MatMul(u, v) }"""
+    parts = {"w": weights(3, 5), "k": weights(2, 1, 1), "v": pruned(5, 2, rows=[0, 3])}
+    result = check(text, options=ALONE, split=[5, 2, 3], join=[5, 6], **parts)
+    assert (widths(result)[0], result.attribute("Conv", "group")) == ((3, 3), 2)

@@ -155,9 +155,14 @@ def test_rms_norm():
 
 def test_instance_norm():
     vectors = {"gamma": weights(1, 4, 1, 1), "beta": weights(4, 1, 1)}
-    recognized(keras_norm("GlobalAveragePool({})"), "N,4,H,W", **vectors, becomes=["InstanceNormalization"])
+    recognized(keras_norm("GlobalAveragePool({})"), "N,4,3,5", **vectors, becomes=["InstanceNormalization"])
     last = ["Transpose", "InstanceNormalization", "Transpose"]
-    recognized(torch_norm("1,2"), "N,H,W,8", opset=11, becomes=last)
+    recognized(torch_norm("1,2"), "N,3,5,8", opset=11, becomes=last)
+
+
+def test_a_norm_over_axes_that_may_be_empty_is_no_instance_norm():
+    result = recognized(torch_norm("1,2"), "N,H,W,8", sizes=[{"H": 0}, {"H": 2}], declines="may be empty")
+    assert "InstanceNormalization" not in result.ops
 
 
 @pytest.mark.parametrize(
@@ -208,7 +213,8 @@ def test_group_norm_with_channels_last():
     body = f"g = Reshape(x, split) {keras_norm('ReduceMean({}, axes)', 'g', 'z')} y = Reshape(z, join)"
     parts = {"split": [0, 3, 5, 2, 4], "join": [0, 3, 5, 8], "axes": [1, 2, 4], "ir": 10, "opset": 21}
     parts |= {"gamma": weights(2, 4), "beta": weights(2, 4, seed=1)}
-    recognized(body, "N,3,5,8", **parts, becomes=["Transpose", "GroupNormalization", "Transpose"])
+    recognized(body, "2,3,5,8", **parts, becomes=["Transpose", "GroupNormalization", "Transpose"])
+    assert "GroupNormalization" not in recognized(body, "N,3,5,8", **parts, sizes=[{"N": 0}, {"N": 2}]).ops
 
 
 def test_softmax():

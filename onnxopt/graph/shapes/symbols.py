@@ -117,6 +117,11 @@ def _operands(dim: Dim, name: str) -> list[Dim]:
     return [item for item in arguments if isinstance(item, int | Symbolic)] if function == name else [dim]
 
 
+def broadcast_sides(dim: Dim) -> list[Dim]:
+    """The sizes that were broadcast to give this one, or just the size itself."""
+    return _operands(dim, "broadcast")
+
+
 def are_related(a: Dim, b: Dim) -> bool:
     """Whether some symbol occurs in both, if only as one side of a broadcast."""
 

@@ -13,15 +13,7 @@ from onnx_ir import Node
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.validity import OLDEST_OPSET
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import (
-    Signature,
-    given_inputs,
-    is_same_op,
-    operand,
-    signature,
-    signature_of,
-    subgraphs,
-)
+from onnxopt.graph.nodes import Signature, is_same_op, signature, signature_of, subgraphs
 from onnxopt.graph.shapes.inference import type_proto
 from onnxopt.graph.values import dims
 from onnxopt.interface.conversion import Conversion
@@ -76,7 +68,7 @@ def _reads_alike(node: Node, new: Signature | None, target: int) -> bool:
     return is_same_op(node, target)
 
 
-@rule(op(ANY_OP, name="node"))
+@rule(op(ANY_OP, name="node"), may_grow=True)
 def change_opset(g: Builder, node: Node) -> Outcome:
     """A node of another opset becomes one, or a few, of the model's."""
     old, new = signature_of(node), signature("", node.op_type, g.opset)
@@ -93,8 +85,6 @@ def _spelled_out(g: Builder, node: Node, known: Signature) -> Outcome:
     """By the standard's own definition of the op in simpler ones."""
     if (definition := _definition(node, known)) is None:
         return Declined("the op does not exist there")
-    if node.op_type == "LayerNormalization" and not _has_whole_scales(node):
-        return Declined("the op does not exist there, and its definition cannot broadcast a scale")
     # It lists every optional output, but defines only those that the node has.
     made = {name for inner in definition.node for name in inner.output}
     places = [index for index, name in enumerate(definition.output) if name in made]
@@ -111,12 +101,6 @@ def _spelled_out(g: Builder, node: Node, known: Signature) -> Outcome:
     )
     by_place = dict(zip(places, results, strict=True))
     return g.replace(*(by_place.get(index) if old.name else None for index, old in enumerate(node.outputs)))
-
-
-def _has_whole_scales(norm: Node) -> bool:
-    x, *scales = map(dims, given_inputs(norm))
-    axis = operand(norm, "axis")
-    return all(s is not None and ((axis == -1 and len(s) == 1) or s == (x or ())[axis:]) for s in scales)
 
 
 def _definition(node: Node, known: Signature) -> onnx.FunctionProto | None:

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx_ir import Node
+from onnx_ir import DataType, Node
 
+from onnxopt.analysis.emptiness import reshape_to
+from onnxopt.analysis.normalizing import axes_from, cast, normalized
 from onnxopt.graph.nodes import DYNAMIC, first_input, given_inputs, input_at, operand, opset_of
 from onnxopt.graph.ops import REDUCTIONS, SOFTMAXES
 from onnxopt.graph.slicing import TO_THE_END
-from onnxopt.graph.values import dims, elements, rank, size, static_dim
+from onnxopt.graph.values import FLOAT, dims, elements, rank, size, static_dim
 from onnxopt.interface.opset.spelling import known_operand, respelled
 from onnxopt.rewrite import Builder, Declined, Outcome
 
@@ -43,13 +45,31 @@ def _softmax(g: Builder, node: Node) -> Outcome:
         return respelled(g, node)
     if g.opset >= 13:
         flat = g.op(node.op_type, g.op("Flatten", x, axis=axis), like=node, axis=1)
-        return g.replace(g.op("Reshape", flat, g.op("Shape", x)))
+        return g.replace(reshape_to(g, flat, g.op("Shape", x)))
     if count is None:
         return Declined("the rank of its input is not known")
     swap = list(range(count))
     swap[axis], swap[-1] = swap[-1], swap[axis]
     last = g.op(node.op_type, g.op("Transpose", x, perm=swap), like=node, axis=count - 1)
     return g.replace(g.op("Transpose", last, perm=swap))
+
+
+@_adapts("LayerNormalization")
+def _layer_norm(g: Builder, node: Node) -> Outcome:
+    """The standard's definition flattens its input, and so can neither broadcast nor restore an empty dim."""
+    if g.opset >= 17:
+        return respelled(g, node)
+    x, scale, *bias = given_inputs(node)
+    stashed = x if x.dtype in (FLOAT, DataType.DOUBLE) else g.op("Cast", x, to=FLOAT)
+    axes = axes_from(x, operand(node, "axis"))
+    unit, mean, spread = normalized(g, stashed, axes, operand(node, "epsilon"), is_centred=True)
+    assert mean is not None
+    result = g.op("Mul", cast(g, unit, like=x), scale)
+    statistics = zip((mean, g.op("Reciprocal", spread)), node.outputs[1:], strict=False)
+    return g.replace(
+        g.op("Add", result, *bias) if bias else result,
+        *(cast(g, new, like=old) if old.name else None for new, old in statistics),
+    )
 
 
 @_adapts("Upsample", "Resize")

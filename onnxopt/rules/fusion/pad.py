@@ -3,6 +3,7 @@ from __future__ import annotations
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.clamp import bounds
+from onnxopt.analysis.emptiness import never_empty
 from onnxopt.graph.nodes import DYNAMIC, kind, operand
 from onnxopt.graph.ops import POOLS
 from onnxopt.graph.values import is_float, is_pinned, readers
@@ -47,6 +48,9 @@ def fold_pad_into_pool(g: Builder, pool: Node, pad: Node, x: Value) -> Outcome:
         if own is not None and any(own.pads) and not operand(pool, "count_include_pad"):
             return Declined("the pool does not count its own padding")
         settings = {"count_include_pad": 1}
+    # A Pad that repeats the edge rejects an empty axis itself.
+    if fill is not None and not never_empty(x, range(2, 2 + len(padded.kernel))):
+        return Declined("the input may be empty, which a pool rejects")
     return g.replace(g.op(kind(pool), x, like=pool, pads=padded.pads, auto_pad=None, **settings))
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.emptiness import reshape_to
 from onnxopt.graph.nodes import first_input, kind, operand
 from onnxopt.graph.shapes.symbols import product
 from onnxopt.graph.values import FLOAT, Dims, dims, only_reader, static_dim
@@ -54,9 +55,9 @@ def channels_last_shuffle(g: Builder, node: Node, x: Value) -> Value:
     else:
         outer = g.op("Div", shape, [1, block, block, 1])
         lengths = g.op("Concat", outer, np.array([block], np.int64), axis=0)
-        split = g.op("Reshape", x, g.op("Gather", lengths, np.array([0, 1, 4, 2, 4, 3], np.int64)))
+        split = reshape_to(g, x, g.op("Gather", lengths, np.array([0, 1, 4, 2, 4, 3], np.int64)))
         target = g.op("Mul", outer, [1, 1, 1, block**2])
-    return g.op("Reshape", g.op("Transpose", split, perm=form.perm), target)
+    return reshape_to(g, g.op("Transpose", split, perm=form.perm), target)
 
 
 @rule(

@@ -130,7 +130,8 @@ def _explanation(g: Builder, node: Node, view: View) -> Declined | None:
     seed = view.source if perm == first else node.outputs[0]
     if ("blocker", seed) not in g.memo:
         cluster = _known(g, first).get(seed)
-        members = cluster.nodes if cluster else {}
+        # Other rules may have replaced some of its nodes since the cluster was grown.
+        members = [member for member in (cluster.nodes if cluster else ()) if member.graph is not None]
         values = [seed, *(value for member in members for value in (*data_inputs(member), *member.outputs))]
         values = [value for value in values if rank(value) == count and not is_weight(value)]
         g.memo.update(

@@ -7,8 +7,9 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import as_affine
 from onnxopt.analysis.channels import ChannelCluster
+from onnxopt.analysis.emptiness import never_empty
 from onnxopt.analysis.layer import Layer, as_layer
-from onnxopt.graph.nodes import kind, operand
+from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand
 from onnxopt.graph.ops import ELEMENTWISE, PICKING, RESIZES
 from onnxopt.graph.values import Array, constant, is_float, numpy_dtype, rank, size
 from onnxopt.graph.window import window
@@ -17,7 +18,8 @@ from onnxopt.rules.fusion.pad import fill_value
 
 # They pick elements, or average them.
 _KEEPING = PICKING | RESIZES
-_KEEPING |= {"GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMean", "ReduceMin"}
+_KEEPING |= {"GlobalAveragePool", "GlobalMaxPool", "MaxPool"}
+_KEEPING_UNLESS_EMPTY = frozenset({"ReduceMax", "ReduceMean", "ReduceMin"})
 _KEEPING_ZERO = frozenset({"AveragePool", "GlobalLpPool", "LpPool", "ReduceL1", "ReduceL2", "ReduceSum"})
 
 
@@ -52,6 +54,12 @@ def _after(g: Builder, cluster: ChannelCluster, node: Node, found: dict[Value, A
     op, result, level = kind(node), node.outputs[0], cluster.carry(node, found)
     if cluster.joins(node) or (op in _KEEPING and cluster.sources(node) == [node.inputs[0]]):
         return level
+    if op in _KEEPING_UNLESS_EMPTY:
+        axes = operand(node, "axes")
+        if axes and axes is not DYNAMIC and never_empty(first_input(node), axes):
+            return level
+        # The mean of nothing is 0, and its maximum and minimum are infinite.
+        return _only(0 if op == "ReduceMean" else None, level)
     if (layer := as_layer(node)) is not None and layer.groups > 1 and cluster.axes[result] == 1:
         return _after_layer(layer, level)
     affine = as_affine(node)

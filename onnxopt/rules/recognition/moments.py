@@ -203,11 +203,12 @@ def _from_op(node: Node) -> Iterator[Norm]:
     shift = np.zeros(()) if bias is None else constant(bias)
     if not count or scale is None or shift is None or not all(map(is_unused, node.outputs[1:])):
         return
+    if node.outputs[0].dtype != x.dtype:
+        return
     if kind(node) == "InstanceNormalization":
         start, (scale, shift) = 2, (vector.reshape(-1, *[1] * (count - 2)) for vector in (scale, shift))
     else:
-        start = operand(node, "axis") % count
+        start = operand(node, "axis", -1) % count
     is_centred, wide = kind(node) != "RMSNormalization", (scale.astype(np.float64), shift.astype(np.float64))
-    yield Norm(
-        x, node.outputs[0], [node], tuple(range(start, count)), is_centred, operand(node, "epsilon"), *wide
-    )
+    epsilon = operand(node, "epsilon", 1e-5)
+    yield Norm(x, node.outputs[0], [node], tuple(range(start, count)), is_centred, epsilon, *wide)

@@ -10,8 +10,10 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import ARITHMETIC, Affine, as_affine, narrowed
+from onnxopt.analysis.emptiness import never_empty
+from onnxopt.analysis.normalizing import normalized
 from onnxopt.graph.nodes import first_input, kind
-from onnxopt.graph.values import FLOAT, Array, dims, numpy_dtype, only_reader, rank, static_dim
+from onnxopt.graph.values import FLOAT, Array, dims, only_reader, rank, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 from onnxopt.rules.recognition.moments import NORMS, ROOTS, Norm, norms_at
 
@@ -37,6 +39,8 @@ def group_norm(g: Builder, core: Node) -> Outcome:
             continue
         if (grouping := _grouping(x, norm)) is None:
             continue
+        if not never_empty(norm.x, range(rank(norm.x) or 0)):
+            return Declined("the input may be empty, which GroupNormalization rejects")
         axis, groups, scale, shift = grouping
         whole = replace(
             norm, x=x, result=join.outputs[0], nodes=[split, *norm.nodes, join], scale=scale, shift=shift
@@ -87,6 +91,8 @@ def normalization(g: Builder, root: Node) -> Outcome:
     needed = (7 if norm.is_centred else 5) + bool(np.any(norm.scale != 1)) + bool(np.any(norm.shift))
     if len(norm.nodes) > needed and norm.x.dtype == FLOAT and (result := _spelled_out(g, norm)) is not None:
         return _replace(g, norm, result)
+    if _fits_instance_norm(norm) and not never_empty(norm.x, norm.axes):
+        return Declined("the axes of the norm may be empty, which InstanceNormalization does not survive")
     return Declined(f"opset {g.opset} has no op for a norm over these axes, of this type and size")
 
 
@@ -107,15 +113,20 @@ def _replace(g: Builder, norm: Norm, result: Value) -> Outcome:
     return g.replace_values({norm.result: result})
 
 
+def _fits_instance_norm(norm: Norm) -> bool:
+    # Over one axis, that axis holds the features, and the norm is no instance norm unless γ says so.
+    is_spatial = len(norm.axes) > 1 or norm.parameters(norm.axes) is None
+    keeps_batch_and_channels = (rank(norm.x) or 0) - len(norm.axes) == 2 and 0 not in norm.axes
+    return norm.is_centred and is_spatial and keeps_batch_and_channels and norm.x.dtype == FLOAT
+
+
 def _as_op(g: Builder, norm: Norm) -> Value | None:
     count = rank(norm.x) or 0
     kept = [axis for axis in range(count) if axis not in norm.axes]
     order = [*kept, *norm.axes]
     layer_op = "LayerNormalization" if norm.is_centred else "RMSNormalization"
     fits_layer = g.has(layer_op) and norm.x.dtype in _TYPES and norm.parameters(norm.axes) is not None
-    # Over one axis, that axis holds the features, and the norm is no instance norm unless γ says so.
-    is_spatial = len(norm.axes) > 1 or norm.parameters(norm.axes) is None
-    if norm.is_centred and is_spatial and len(kept) == 2 and kept[0] == 0 and norm.x.dtype == FLOAT:
+    if _fits_instance_norm(norm) and never_empty(norm.x, norm.axes):
         result = _apply(g, "InstanceNormalization", norm, order, (kept[1],))
         if result is not None:
             return result
@@ -141,11 +152,7 @@ def _apply(
 
 
 def _spelled_out(g: Builder, norm: Norm) -> Value | None:
-    count = rank(norm.x) or 0
-    axes = [axis - count if g.opset >= 11 else axis for axis in norm.axes]
-    x = g.op("Sub", norm.x, g.op("ReduceMean", norm.x, axes=axes)) if norm.is_centred else norm.x
-    variance = g.op("ReduceMean", g.op("Pow", x, np.array(2, numpy_dtype(x))), axes=axes)
-    unit = g.op("Div", x, g.op("Sqrt", g.op("Add", variance, norm.epsilon)))
+    unit = normalized(g, norm.x, norm.axes, norm.epsilon, is_centred=norm.is_centred).unit
     return Affine(unit, _without_leading_ones(norm.scale), _without_leading_ones(norm.shift)).build(g)
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import kind
+from onnxopt.analysis.emptiness import proven_nonzero
 from onnxopt.graph.shapes.symbols import Dim, product, quotient
-from onnxopt.graph.values import Dims, dims, elements, is_constant, is_float
+from onnxopt.graph.values import Dims, dims, is_constant, is_float
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 
 
@@ -58,14 +58,6 @@ def _target(source: Dims, result: Dims, nonzero: Dim) -> list[int] | None:
 
 def _never_empty(count: Dim, nonzero: Dim) -> bool:
     return count != 0 if isinstance(count, int) else quotient(nonzero, count) is not None
-
-
-def proven_nonzero(node: Node) -> Dim:
-    """The product of the dims beside a Reshape's −1, which cannot be 0 where that Reshape runs."""
-    target, result = elements(node.inputs[1]) if kind(node) == "Reshape" else None, dims(node.outputs[0])
-    if target is None or result is None or -1 not in target:
-        return 1
-    return product(dim for dim, entry in zip(result, target, strict=True) if entry != -1) or 1
 
 
 @rule(op("Reshape", "x", "target", name="node"))

@@ -3,12 +3,13 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.emptiness import proven_nonzero
 from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand, perm_of
 from onnxopt.graph.ops import REDUCTIONS, RESHAPES, UNARY
 from onnxopt.graph.shapes.symbols import Dim, are_related, at_most, product, quotient
 from onnxopt.graph.values import constant, dims, elements, only_reader, rank
 from onnxopt.rewrite import Builder, Outcome, const, op, rule
-from onnxopt.rules.shapes.targets import proven_nonzero, reshaped
+from onnxopt.rules.shapes.targets import reshaped
 
 _RESHAPING = RESHAPES - {"Identity"}
 _LONGEST_CHAIN = 8
