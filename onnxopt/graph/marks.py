@@ -39,5 +39,7 @@ KEPT = Mark[bool]("kept")
 EXPOSED = Mark[bool]("exposed")
 # Of a subgraph: the node that holds it.
 OWNER = Mark[Node]("owner")
+# Of a node: what is proven about its inputs does not fit its op, so that ONNX rejects it.
+MISFIT = Mark[bool]("misfit")
 # Of a new node: the one that it takes its name from.
 LIKE = Mark[Node]("like")

@@ -12,8 +12,8 @@ from onnxopt.graph.collector import rarely_collecting
 from onnxopt.graph.edits import sort
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import given_inputs, nested, owner, subgraphs
-from onnxopt.graph.shapes.inference import infer
-from onnxopt.graph.values import all_readers, dims, graph_of, is_constant
+from onnxopt.graph.shapes.inference import FAULT, infer
+from onnxopt.graph.values import all_readers, dims, graph_of, is_constant, name_of
 from onnxopt.rewrite.apply import apply
 from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.index import Index
@@ -32,6 +32,8 @@ Chooser: TypeAlias = Callable[[Site], str | None]
 # Two rules that undo each other must not hang the run.
 _MOST_SWEEPS = 20
 _MOST_REWRITES_PER_NODE = 100
+# The name under which a shape formula that raises is listed among the rules that did.
+_INFERENCE = "shape_inference"
 
 
 @dataclass(frozen=True)
@@ -199,6 +201,8 @@ class Driver:
         added = apply(self.model, patch, proposal.removed, site.root)
         self._fresh.update(near, nested(added))
         self.journal.record(Rewrite(site.id, site.rule.name, before, records(added), patch.note), place)
+        if site.rule.stage not in (Stage.CHOICE, Stage.CONVERT):
+            self.journal.grown_bytes += proposal.added_bytes
         self._version += 1
         self._allowance -= 1
         if any(node.op_identifier() in self.model.ir.functions for node in proposal.removed.nodes):
@@ -210,6 +214,8 @@ class Driver:
             self._stale.discard(node)
             self._touch(learnt := infer(node))
             self._version += bool(learnt)
+        if (fault := FAULT.pop(node)) is not None:
+            self.journal.faults[_INFERENCE] = Refusal(_INFERENCE, name_of(node), fault)
 
     def _touch(self, values: Iterable[Value]) -> None:
         """Have the readers of these values inferred again."""

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnx_ir import Node, Value
+from onnx_ir import Node, OptionalType, SequenceType, TensorType, TypeProtocol, Value
 
-from onnxopt.graph.nodes import kind, nested, reads, subgraphs
+from onnxopt.graph.nodes import kind, nested, reads, signature, subgraphs
 from onnxopt.graph.ops import is_foreign
 from onnxopt.graph.values import all_readers, is_constant, is_pinned, stored_bytes, why_pinned
 from onnxopt.rewrite.patch import Declined, Patch
 
+# About what a node itself takes in the file.
+NODE_BYTES = 256
 # Room for the bias or the per-channel vectors that a rewrite may add, but not for a copy of shared weights.
-_GROWTH_ALLOWANCE = 64 * 1024
+_GROWTH_OF_A_PATCH = 64 * 1024
+# All patches together get this much, and this share of the file.
+_GROWTH_OF_A_RUN, _GROWTH_SHARE = 32 * 1024, 0.01
 
 
 @dataclass(frozen=True)
@@ -74,17 +78,46 @@ def is_futile(patch: Patch, removed: Removal) -> bool:
     )
 
 
-def objection(patch: Patch, removed: Removal, *, may_grow: bool = False) -> Declined | None:
+def objection(patch: Patch, removed: Removal, opset: int) -> Declined | None:
+    """Why the patch cannot go in, if it cannot."""
     dead = set(removed.nodes)
     survivors = [node for node in patch.consumed if node not in dead]
     if survivors:
         return Declined(_why_needed(survivors, dead, patch))
     if any(node.graph is not patch.graph for node in patch.consumed):
         return Declined("it would move work into a subgraph")
-    growth = _bytes(new_constants(patch), patch.nodes) - _bytes(removed.constants, removed.nodes)
-    if growth > _GROWTH_ALLOWANCE and not may_grow:
-        return Declined(f"the file would grow by {growth:,} bytes, as the weights have other readers")
+    for old, new in patch.replacements.items():
+        if needs_identity(old, new) and not _identity_takes(old.type or new.type, opset):
+            return Declined(f"{why_pinned(old)}, and an Identity does not take its type at this opset")
     return None
+
+
+def growth(patch: Patch, removed: Removal) -> int:
+    """The bytes that the patch adds to the file. A small constant in place of a node adds none."""
+    added = _bytes(new_constants(patch), patch.nodes) - _bytes(removed.constants, removed.nodes)
+    return 0 if 0 < added <= NODE_BYTES * len(removed.nodes) else added
+
+
+def objection_to_growth(added: int, so_far: int, file_bytes: int) -> Declined | None:
+    """A refusal if the patch adds too many bytes, by itself or together with those before it."""
+    if added > _GROWTH_OF_A_PATCH:
+        return Declined(f"the file would grow by {added:,} bytes, as the weights have other readers")
+    if added > 0 and so_far + added > _GROWTH_OF_A_RUN + _GROWTH_SHARE * file_bytes:
+        return Declined(f"the file would grow by {so_far + added:,} bytes in all")
+    return None
+
+
+def _identity_takes(value_type: TypeProtocol | None, opset: int) -> bool:
+    known = signature("", "Identity", opset)
+    return known is not None and _spelling(value_type) in known.constraints[known.input_type(0)]
+
+
+def _spelling(value_type: object) -> str:
+    """A type as schemas write it. onnx-ir has none for a map, which no Identity takes."""
+    if isinstance(value_type, SequenceType | OptionalType):
+        container = "seq" if isinstance(value_type, SequenceType) else "optional"
+        return f"{container}({_spelling(value_type.elem_type)})"
+    return f"tensor({value_type.dtype.name.lower()})" if isinstance(value_type, TensorType) else ""
 
 
 def _bytes(constants: list[Value], nodes: list[Node]) -> int:

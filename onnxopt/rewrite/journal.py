@@ -72,6 +72,8 @@ class Journal:
     # Rules that raised an exception. Each is a bug of ours, but costs the user no more than one rewrite.
     faults: dict[str, Refusal] = field(default_factory=dict)
     findings: dict[tuple[str, str], Finding] = field(default_factory=dict)
+    # By how much the rewrites have enlarged the file, not counting measured choices and conversions.
+    grown_bytes: int = 0
     _applied: Counter[str] = field(default_factory=Counter)
 
     def next_id(self, rule: str, place: str) -> str:

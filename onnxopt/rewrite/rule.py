@@ -21,6 +21,8 @@ class Rule:
     function: Callable[..., Outcome]
     # The forms that a choice can take. Its function is told which to build, as `variant`.
     variants: tuple[str, ...] = ()
+    # Whether its patches are free of the limits on the growth of the file.
+    may_grow: bool = False
 
     @property
     def summary(self) -> str:
@@ -28,7 +30,7 @@ class Rule:
 
 
 def rule(
-    *patterns: Op, stage: Stage = Stage.SIMPLIFY, variants: Sequence[str] = ()
+    *patterns: Op, stage: Stage = Stage.SIMPLIFY, variants: Sequence[str] = (), may_grow: bool = False
 ) -> Callable[[Callable[..., Outcome]], Rule]:
     """Make a rule of a function, which is called with a Builder and the captures of any of the patterns.
 
@@ -45,6 +47,7 @@ def rule(
             patterns,
             function,
             tuple(variants),
+            may_grow or stage in (Stage.CHOICE, Stage.CONVERT),
         )
 
     return decorate

@@ -10,12 +10,11 @@ from onnxopt.errors import OnnxoptError
 from onnxopt.graph.nodes import owner
 from onnxopt.graph.values import name_of
 from onnxopt.rewrite.builder import Builder, Context, Unavailable
-from onnxopt.rewrite.guards import Removal, is_futile, objection, removal
+from onnxopt.rewrite.guards import Removal, growth, is_futile, objection, objection_to_growth, removal
 from onnxopt.rewrite.journal import Refusal
 from onnxopt.rewrite.patch import Declined, Outcome, Patch
 from onnxopt.rewrite.pattern import Match
 from onnxopt.rewrite.rule import Rule
-from onnxopt.target import Stage
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,7 @@ class Proposal:
 
     patch: Patch
     removed: Removal
+    added_bytes: int
 
 
 @dataclass(slots=True)
@@ -70,8 +70,11 @@ class Site:
         removed = removal(patch)
         if is_futile(patch, removed):
             return None
-        may_grow = self.rule.stage in (Stage.CHOICE, Stage.CONVERT)
-        return objection(patch, removed, may_grow=may_grow) or Proposal(patch, removed)
+        model, added = self.context.model, growth(patch, removed)
+        refusal = objection(patch, removed, model.opset)
+        if refusal is None and not self.rule.may_grow:
+            refusal = objection_to_growth(added, self.context.journal.grown_bytes, model.stored_bytes)
+        return refusal or Proposal(patch, removed, added)
 
 
 class _Asking:

@@ -6,8 +6,10 @@ import pytest
 
 from onnxopt.graph.io.load import load
 from onnxopt.graph.io.source import Source
-from onnxopt.graph.values import dims, elements
+from onnxopt.graph.shapes import formulas
+from onnxopt.graph.values import dims, elements, static_dim
 from tests.kit import feed_for, model, rewrite, run, weights
+from tests.rewrite.engine import abs_of_neg, drive
 
 END = 2**63 - 1
 CONSTANTS = {
@@ -202,6 +204,39 @@ def test_a_failure_of_inference_only_leaves_dims_unknown(monkeypatch, error):
     loaded = load(Source(proto))
     body = loaded.value("y").producer().attributes["body"].value
     assert dims(loaded.value("y")) is dims(body.inputs[2]) is None
+
+
+def test_a_formula_that_raises_is_recorded_as_a_fault(monkeypatch):
+    monkeypatch.setitem(formulas._FORMULAS, "Sin", lambda *_: 1 / 0)
+    after = drive("(float[2] x) => (float[2] y) { s = Sin(x)  n = Neg(s)  y = Abs(n) }", abs_of_neg)
+    (fault,) = after.journal.faults.values()
+    assert (after.ops, fault.rule, fault.node) == (["Sin", "Abs"], "shape_inference", "s")
+    assert "ZeroDivisionError" in fault.reason
+
+
+@pytest.mark.parametrize("norm", ["SimplifiedLayerNormalization", "LayerNormalization"])
+def test_a_norm_of_the_runtime_has_the_type_of_its_scale(norm):
+    text = f"(float[N,8] x) => (float[N,8] y) {{ n = {norm}(x, gain)  y = Cast<to=1>(n) }}"
+    loaded = load(Source(model(text, opset=13, gain=weights(8).astype(np.float16))))
+    assert loaded.value("n").dtype.name == "FLOAT16"
+
+
+@pytest.mark.parametrize(
+    ("node", "dtype", "last"),
+    [
+        ("y = com.microsoft.MatMulBnb4<K=8, N=4, transB=0>(x, b, b)", "FLOAT", 8),
+        ("y = com.microsoft.MatMulBnb4<K=8, N=4>(x, b, b)", "FLOAT", 4),
+        (
+            "a, y = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=2>(x, x, x, b, b)",
+            "INT8",
+            None,
+        ),
+    ],
+)
+def test_results_of_the_runtimes_own_ops(node, dtype, last):
+    text = f"(float[N,M,8] x) => (int64 done) {{ {node}  done = Size(y) }}"
+    y = load(Source(model(text, domains={"com.microsoft": 1}, b=np.zeros(4, np.int8)))).value("y")
+    assert (y.dtype.name, static_dim(y, -1)) == (dtype, last)
 
 
 def test_a_computed_entry_that_could_be_zero_is_not_the_size_of_a_full_tensor():

@@ -71,6 +71,17 @@ def test_shared_weights_are_not_copied(second, fires):
     assert len(after.proto.graph.initializer) == 1
 
 
+def test_small_copies_of_a_shared_weight_are_bounded_together():
+    @rule(op("Sub", "x", const("w")))
+    def sub_as_add(g, x, w):
+        return g.replace(g.op("Add", x, -constant(w)))
+
+    chain = " ".join(f"h{k + 1} = Sub(h{k}, w)" for k in range(9))
+    after = drive(f"(float h0) => (float[3000] h9) {{ {chain} }}", sub_as_add, parts={"w": weights(3000)})
+    assert after.ops.count("Add") == 2
+    assert "would grow by 36,000 bytes in all" in after.reasons
+
+
 def test_a_rule_that_raises_costs_one_rewrite():
     @rule(op("Sin", "x"))
     def broken(g, x):

@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 from onnx import helper
 
 from onnxopt.graph.protos import all_nodes
-from tests.kit import CHECKED, check, model, rewrite, weights
+from tests.kit import CHECKED, assert_same, check, model, rewrite, run, weights
 
 BOTH = ({"N": 1, "c": True}, {"N": 3, "c": False})
 LOCAL = {"domains": {"local": 1}}
@@ -214,3 +215,52 @@ def test_a_split_of_width_one_that_drops_its_axis_stays():
         one=1,
         becomes=["SplitToSequence", "SequenceAt", "Shape"],
     )
+
+
+TRIMMED = "s = Shape(x)  w = Gather(s, one)  e = Sub(w, one)  t = Slice(x, zero, e, one)  "
+MISFITS = {"one": [1], "zero": [0], "w3": weights(3, 4), "w2": weights(2, 4)}
+INNER = branches("a = MatMul(t, w2)", "b = Add(t, w2)", outputs="q", types=("float[] a", "float[] b"))
+
+
+@pytest.mark.parametrize("idle", ["q = MatMul(t, w2)", "q = Concat<axis=0>(t, x)", INNER])
+def test_a_branch_that_cannot_take_the_proven_dims_goes(idle):
+    nodes = TRIMMED + branches("p = MatMul(t, w3)", idle)
+    flow(nodes, sizes=[{"N": 2, "c": True}], becomes=["Slice", "MatMul"], **MISFITS)
+
+
+def test_proven_dims_are_not_declared_to_a_branch_that_cannot_take_them():
+    nodes = TRIMMED + branches("p = MatMul(t, w3)", "q = MatMul(t, w2)")
+    result = flow(nodes, sizes=[{"N": 2, "c": True}], options={"only": ["dead_node"]}, **MISFITS)
+    assert "If" in result.ops
+
+
+def test_fixed_shapes_rule_out_the_branch_for_other_shapes():
+    nodes = branches("p = MatMul(x, w3)", "q = MatMul(x, w2)")
+    proto = model(f"(float[N,K] x, bool c) => (float[N,4] y) {{ {nodes} }}", **MISFITS)
+    after, feed = rewrite(proto, fix_shapes={"x": (1, 2)}), {"x": weights(1, 2), "c": np.array(False)}
+    assert_same(run(proto, feed), run(after.proto, feed, optimized=True))
+
+
+def test_a_loop_whose_body_cannot_take_the_proven_dims_makes_no_trip():
+    body = (
+        "body (int64 i, bool go, float[] a) => (bool on, float[] b) { on = Identity(go)  b = MatMul(t, w2) }"
+    )
+    nodes = f'{TRIMMED} n = Cast<to=7>(c)  l = Loop(n, "", x) <body = {body}>  y = Neg(l)'
+    flow(nodes, sizes=[{"N": 2, "c": False}], becomes=["Neg"], **MISFITS)
+
+
+@pytest.mark.parametrize(("opset", "copies"), [(13, 0), (14, 1)])
+def test_equal_sequences_of_a_branch_merge_only_where_an_identity_takes_them(opset, copies):
+    lists = ("seq(float[N,4]) p, seq(float[N,4]) q", "seq(float[N,4]) u, seq(float[N,4]) v")
+    twins = "p = SequenceConstruct(x)  q = SequenceConstruct(x)"
+    others = "u = SequenceConstruct(x, x)  v = SequenceConstruct(x)"
+    joins = "k = ConcatFromSequence<axis=0>(a)  l = ConcatFromSequence<axis=0>(b)  y = Concat<axis=0>(k, l)"
+    result = flow(branches(twins, others, outputs="a, b", types=lists) + joins, "float[?,4] y", opset=opset)
+    assert every_op(result).count("Identity") == copies
+
+
+def test_equal_maps_stay_apart():
+    zipped = "ai.onnx.ml.ZipMap<classlabels_int64s=[0,1]>(x)"
+    outputs = "seq(map(int64, float[])) y, seq(map(int64, float[])) z"
+    text = f"(float[N,2] x) => ({outputs}) {{ y = {zipped}  z = {zipped} }}"
+    check(text, domains={"ai.onnx.ml": 1}, becomes=["ZipMap", "ZipMap"], declines="does not take its type")

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from onnxopt.graph.collector import rarely_collecting
+from onnxopt.graph.marks import MISFIT
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import nested
 from onnxopt.graph.protos import graphs
@@ -68,12 +69,15 @@ def _drop_uncalled_functions(model: Model, proto: onnx.ModelProto) -> None:
 def _declare_shapes(model: Model) -> None:
     """Turn the proven dims of inner values into value_info. The interface stays as it was declared."""
     labels = model.dim_names()
+    # A runtime infers the shapes in a subgraph that never runs too, and refuses to load one that misfits.
+    is_told = not any(MISFIT.get(node) for node in model.nodes())
     # The other dims stay blank. Given names, ONNX Runtime shares buffers across layers, which runs colder.
     for node in model.nodes():
         for value in node.outputs:
             proven = dims(value)
             if proven is not None and is_tensor(value) and not value.is_graph_output():
-                value.shape = ir.Shape(dim if isinstance(dim, int) else labels.get(dim) for dim in proven)
+                stated = (dim if isinstance(dim, int) else labels.get(dim) for dim in proven)
+                value.shape = ir.Shape(stated) if is_told else None
 
 
 def _list_initializers_as_inputs(proto: onnx.ModelProto) -> None:

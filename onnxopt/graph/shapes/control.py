@@ -27,9 +27,13 @@ def infer_control_flow(node: Node, infer_graph: Pass, forget: Pass) -> list[Infe
             return _loop(node, bodies[0], infer_graph, forget)
         if kind(node) == "Scan" and opset_of(node) > 8:
             return _scan(node, bodies[0], infer_graph, forget)
-    except Exception:  # The body does not fit the node. The runtime will judge it.
+    except Exception as error:
+        # What was supposed about the body's inputs has not been proven.
         forget_supposed(bodies[0])
         forget(bodies[0])
+        # These two mean that the body does not fit the node, which the runtime will judge.
+        if not isinstance(error, IndexError | ValueError):
+            raise
     for body in bodies:
         infer_graph(body)
     if kind(node) != "If":

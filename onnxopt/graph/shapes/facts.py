@@ -16,6 +16,10 @@ Inferred: TypeAlias = tuple[ir.TypeProtocol | None, Partial]
 UNKNOWN: Inferred = (None, None)
 
 
+class Misfit(Exception):
+    """A node's operands do not fit its op, as may happen in a branch that never runs."""
+
+
 def overlay(old: Partial, new: Partial) -> Partial:
     """Two true accounts of one shape, as one. A number beats a symbol, and otherwise `new` beats `old`."""
     if old is None or new is None or len(old) != len(new):

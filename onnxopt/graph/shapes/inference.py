@@ -11,9 +11,10 @@ from typing import TypeVar
 
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.graph.marks import MISFIT, Mark
 from onnxopt.graph.nodes import subgraphs
 from onnxopt.graph.shapes.control import forget_supposed, infer_control_flow
-from onnxopt.graph.shapes.facts import UNKNOWN, Inferred, overlay
+from onnxopt.graph.shapes.facts import UNKNOWN, Inferred, Misfit, overlay
 from onnxopt.graph.shapes.formulas import by_formula
 from onnxopt.graph.shapes.microsoft import by_runtime_definition
 from onnxopt.graph.shapes.schemas import by_schema, type_proto
@@ -21,9 +22,11 @@ from onnxopt.graph.shapes.shape_tensors import computed_contents
 from onnxopt.graph.shapes.symbols import Dim, Symbolic, is_unwieldy, new_symbol
 from onnxopt.graph.values import CONTENTS, Array, dims, elements, set_dims
 
-__all__ = ["forget", "infer", "infer_graph", "new_symbol", "type_proto"]
+__all__ = ["FAULT", "forget", "infer", "infer_graph", "new_symbol", "type_proto"]
 
 T = TypeVar("T")
+# Of a node: the exception that a formula raised there, which is a bug of ours. The driver reports it.
+FAULT = Mark[str]("inference fault")
 
 
 def infer_graph(graph: Graph) -> None:
@@ -33,6 +36,7 @@ def infer_graph(graph: Graph) -> None:
 
 def infer(node: Node) -> list[Value]:
     """Bring the node's outputs up to date, and return those about which more is known now."""
+    MISFIT.pop(node)
     if subgraphs(node):
         results = _found(lambda node: infer_control_flow(node, infer_graph, forget), node)
     else:
@@ -48,11 +52,16 @@ def infer(node: Node) -> list[Value]:
 
 
 def _found(source: Callable[[Node], list[T]], node: Node) -> list[T]:
-    """Nothing is known where operands are unknown or do not fit, as in a branch that never runs."""
+    """What the source finds out about the node, or nothing if it raises."""
     try:
         return source(node)
-    except Exception:
-        return []
+    except Misfit:
+        MISFIT.set(node, True)
+    except Exception as error:
+        # Formulas rely on operands that fit. Otherwise the run goes on, knowing less.
+        if not MISFIT.get(node):
+            FAULT.set(node, f"{type(error).__name__}: {error}")
+    return []
 
 
 def forget(graph: Graph) -> None:

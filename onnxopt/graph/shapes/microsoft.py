@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import onnx_ir as ir
-from onnx_ir import Node
+from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import MICROSOFT, input_at, operand
 from onnxopt.graph.shapes.facts import UNKNOWN, Inferred, Partial
@@ -33,8 +33,10 @@ def by_runtime_definition(node: Node) -> list[Inferred]:
     if x is None or node.domain != ("" if node.op_type in _NORMS else MICROSOFT):
         return []
     shape, second = dims(x), input_at(node, 1)
-    if node.op_type in _LIKE_INPUT or node.op_type in _NORMS:
+    if node.op_type in _LIKE_INPUT:
         return [(x.type, shape)]
+    if node.op_type in _NORMS:
+        return [(None if second is None else second.type, shape)]
     match node.op_type:
         case "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization":
             return [(x.type, shape), UNKNOWN, UNKNOWN, (x.type, shape)]
@@ -46,9 +48,10 @@ def by_runtime_definition(node: Node) -> list[Inferred]:
             return [(x.type, product_dims(_factor(node, 0), _factor(node, 1)))]
         case "QGemm":
             zero, a, b = input_at(node, 8), _factor(node, 0), _factor(node, 3)
-            return [(ir.TensorType(FLOAT) if zero is None else zero.type, product_dims(a, b))]
+            result = product_dims(a, b) if len(a or ()) == len(b or ()) == 2 else None
+            return [(ir.TensorType(FLOAT) if zero is None else zero.type, result)]
         case "MatMulNBits" | "MatMulBnb4":
-            return [(x.type, _with_last(shape, operand(node, "N")))]
+            return [(x.type, _with_last(shape, operand(node, "N" if operand(node, "transB", 1) else "K")))]
         case "QLinearGlobalAveragePool" if shape:
             kept = (0, len(shape) - 1 if operand(node, "channels_last") else 1)
             return [(x.type, [dim if axis in kept else 1 for axis, dim in enumerate(shape)])]
@@ -59,10 +62,19 @@ def by_runtime_definition(node: Node) -> list[Inferred]:
             widths, packed = operand(node, "qkv_hidden_sizes"), _last(dims(second))
             return [(x.type, _with_last(shape, widths[-1] if widths else packed and quotient(packed, 3)))]
         case "MultiHeadAttention" | "GroupQueryAttention":
-            heads = operand(node, "kv_num_heads") or operand(node, "num_heads")
-            present = (x.type, shape and [shape[0], heads, None, None])
-            return [(x.type, shape and [*shape[:2], _attended_width(node, shape)]), present, present]
+            return _attention(node, x)
     return [(x.type, None)] if node.op_type in ("FusedMatMul", "QLinearAveragePool") else []
+
+
+def _attention(node: Node, query: Value) -> list[Inferred]:
+    # GroupQueryAttention's cache may be quantized, and its queries may come without a batch axis.
+    past = input_at(node, 3) if node.op_type == "GroupQueryAttention" else None
+    cache_type, shape = (past or query).type, dims(query)
+    if shape is None or len(shape) < 3:
+        return [(query.type, None), (cache_type, None), (cache_type, None)]
+    heads = operand(node, "kv_num_heads") or operand(node, "num_heads")
+    present = (cache_type, [shape[0], heads, None, None])
+    return [(query.type, [*shape[:2], _attended_width(node, shape)]), present, present]
 
 
 def _last(shape: Dims | None) -> Dim | None:
@@ -86,6 +98,6 @@ def _attended_width(node: Node, query: Dims) -> Dim | None:
         if input_at(node, 1) is not None:
             return query[-1]
         return quotient(query[-1] * heads, heads + 2 * shared) if heads and shared else None
-    if value is None:
+    if not value:
         return None
     return value[1] * value[3] if len(value) == 4 else value[-1]

@@ -10,7 +10,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import Signature, input_at, kind, operand, signature, signature_of
 from onnxopt.graph.ops import CONVOLUTIONS, ELEMENTWISE, POOLS
-from onnxopt.graph.shapes.facts import Inferred
+from onnxopt.graph.shapes.facts import Inferred, Misfit
 from onnxopt.graph.values import (
     SMALL,
     Array,
@@ -44,6 +44,7 @@ _answers: dict[Hashable, _Answer] = {}
 
 
 def by_schema(node: Node) -> list[Inferred]:
+    """The types and dims of the outputs. Raises Misfit if ONNX rejects the dims of the inputs."""
     op = kind(node)
     like = _SHAPED_LIKE.get(op)
     known = signature("", like, onnx.defs.onnx_opset_version()) if like else signature_of(node)
@@ -122,8 +123,10 @@ def _ask(node: Node, known: Signature, inputs: Sequence[_Input]) -> _Answer:
     try:
         results = onnx.shape_inference.infer_node_outputs(known.schema, proto, types, data, None, imports)
         return [_parse(results[name]) if name in results else (None, None) for name in proto.output]
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
-        return []  # Such a node may sit in a branch that never runs; the runtime will judge it.
+    except onnx.shape_inference.InferenceError as error:
+        raise Misfit from error
+    except (onnx.checker.ValidationError, ValueError, RuntimeError):
+        return []  # ONNX is stricter than the runtime about some types and attributes.
 
 
 def _undisputed(node: Node, answer: _Answer) -> _Answer:

@@ -11,8 +11,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import fill_of, given_inputs, kind, operand
+from onnxopt.graph.nodes import fill_of, first_input, given_inputs, kind, operand
 from onnxopt.graph.ops import RESHAPES
+from onnxopt.graph.shapes.facts import Misfit
 from onnxopt.graph.shapes.symbols import Dim, at_most, is_unwieldy, maximum, minimum, product, quotient
 from onnxopt.graph.slicing import indices, slices
 from onnxopt.graph.values import SHAPE_SIZED, SHAPE_TYPES, Array, contents, dims, size
@@ -56,8 +57,10 @@ _ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
     "And": operator.and_,
     "Or": operator.or_,
 }
-_OTHERS = {"Cast", "Concat", "ConstantOfShape", "Expand", "Gather", "Range", "ReduceProd", "Shape", "Size"}
-_TRACKED = {*_ARITHMETIC, *RESHAPES, *_OTHERS, "Slice", "Split", "Transpose", "Where"}
+# These need no contents of their inputs.
+_FROM_DIMS = {"ConstantOfShape", "Shape", "Size"}
+_OTHERS = {"Cast", "Concat", "Expand", "Gather", "Range", "ReduceProd", "Slice", "Split"}
+_TRACKED = {*_ARITHMETIC, *RESHAPES, *_FROM_DIMS, *_OTHERS, "Transpose", "Where"}
 # An expression with such a number in it is no size but, say, a hash, and may well overflow.
 _HUGE_COEFFICIENTS = {ir.DataType.INT32: 2**24, ir.DataType.INT64: 2**33}
 
@@ -66,12 +69,16 @@ def computed_contents(node: Node) -> list[Array]:
     """Those of the node's outputs, whose dims must be up to date, or nothing."""
     if kind(node) not in _TRACKED or not all(map(_is_shape_like, node.outputs)):
         return []
+    if kind(node) not in _FROM_DIMS and not all(map(_is_shape_like, given_inputs(node))):
+        return []
     if kind(node) == "Split":
         axis = operand(node, "axis")
         edges = np.cumsum([_shape(value)[axis] for value in node.outputs[:-1]], dtype=int)
-        found = np.split(_held(node.inputs[0]), edges, axis)
+        found = np.split(_held(first_input(node)), edges, axis)
     else:
         found = [_compute(node)]
+    if found[0] is None:
+        return []
     arrays = [_as_type(array, value) for array, value in zip(found, node.outputs, strict=True)]
     return (
         arrays if any(array.size == 0 or any(x is not None for x in array.flat) for array in arrays) else []
@@ -87,12 +94,9 @@ def _shape(value: Value) -> tuple[int, ...]:
     return cast(tuple[int, ...], dims(value))
 
 
-def _held(value: Value | None) -> Array:
-    if (array := contents(value)) is not None:
-        return array
-    if value is None or not _is_shape_like(value):
-        raise ValueError("no shape tensor")
-    return np.full(_shape(value), None)
+def _held(value: Value) -> Array:
+    array = contents(value)
+    return np.full(_shape(value), None) if array is None else array
 
 
 def _compute(node: Node) -> Any:
@@ -104,14 +108,15 @@ def _compute(node: Node) -> Any:
     if op == "ConstantOfShape":
         return np.full(shape, fill_of(node).item(), object)
     x, *rest = map(_held, given_inputs(node))
+    if op in ("Min", "Max"):
+        return functools.reduce(_elementwise(_ARITHMETIC[op], 2), rest, x)
     if op in _ARITHMETIC:
-        function = _ARITHMETIC[op]
-        return np.frompyfunc(lambda *xs: None if None in xs else function(*xs), 1 + len(rest), 1)(x, *rest)
+        return _elementwise(_ARITHMETIC[op], 1 + len(rest))(x, *rest)
     match op:
         case "Concat":
             return np.concatenate([x, *rest], operand(node, "axis"))
         case "Gather":
-            return np.take(x, rest[0].astype(np.int64), operand(node, "axis"))
+            return _gathered(x, rest[0], operand(node, "axis"))
         case "Slice":
             return _sliced(node, x)
         case "Transpose":
@@ -123,10 +128,23 @@ def _compute(node: Node) -> Any:
                 x, *rest
             )
         case "Range":
-            return [x.item() + index * rest[1].item() for index in range(shape[0])]
+            start, step = x.item(), rest[1].item()
+            return None if None in (start, step) else [start + index * step for index in range(shape[0])]
         case "ReduceProd":
-            return functools.reduce(operator.mul, x.flat, 1) if size(node.outputs[0]) == 1 else None
+            return product(x.flat) if size(node.outputs[0]) == 1 and None not in list(x.flat) else None
     return x
+
+
+def _elementwise(function: Callable[..., Dim | None], count: int) -> Any:
+    return np.frompyfunc(lambda *items: None if None in items else function(*items), count, 1)
+
+
+def _gathered(x: Array, picks: Array, axis: int) -> Array | None:
+    if not all(isinstance(pick, int) for pick in picks.flat):
+        return None
+    if not all(-x.shape[axis] <= pick < x.shape[axis] for pick in picks.flat):
+        raise Misfit
+    return np.asarray(np.take(x, picks.astype(np.int64), axis), object)
 
 
 def _sliced(node: Node, x: Array) -> Array | None:

@@ -10,10 +10,8 @@ from onnxopt.graph.nodes import given_inputs, kind, subgraphs, upstream
 from onnxopt.graph.ops import QUANTIZERS, is_pure
 from onnxopt.graph.values import SMALL, decided, is_constant, is_tensor, size, stored_bytes
 from onnxopt.rewrite import ANY_OP, Builder, Declined, Outcome, Patch, op, rule
-from onnxopt.rewrite.guards import removal
+from onnxopt.rewrite.guards import NODE_BYTES, removal
 
-# About what a node itself takes in the file.
-_NODE_BYTES = 256
 _LARGEST_FOLD = 2**30
 # How far back a fold looks through nodes whose own results were too large to store.
 _DEEPEST_CONE = 16
@@ -71,7 +69,7 @@ def _depth(g: Builder, node: Node) -> int | None:
 
 def _freed(g: Builder, node: Node) -> int:
     removed = removal(Patch(g.graph, [], dict.fromkeys(node.outputs, Value()), [node]))
-    return _NODE_BYTES * len(removed.nodes) + sum(map(stored_bytes, removed.constants))
+    return NODE_BYTES * len(removed.nodes) + sum(map(stored_bytes, removed.constants))
 
 
 def _bytes(value: Value) -> int | None:

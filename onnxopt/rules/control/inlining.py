@@ -53,7 +53,8 @@ def inlined(g: Builder, node: Node, body: Graph) -> Outcome:
     return obstacle or _in_place_of(g, node, Copier(g).spliced(body), body)
 
 
-@rule(op(ANY_OP, name="node"))
+# Each call gets a copy of the function's constants, and the copies are merged afterwards.
+@rule(op(ANY_OP, name="node"), may_grow=True)
 def inline_function(g: Builder, node: Node) -> Outcome:
     """A call of one of the model's own functions becomes the function's nodes."""
     functions = g.model.ir.functions

@@ -4,29 +4,67 @@ from collections import deque
 
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.graph.nodes import input_at, kind, operand, owner, upstream
-from onnxopt.graph.ops import CONVOLUTIONS, POOLS
-from onnxopt.graph.values import dims, graph_of, rank, readers, set_dims
-from onnxopt.rewrite import Builder, Outcome, op, rule
+from onnxopt.analysis.lanes import RECURRENT
+from onnxopt.graph.marks import MISFIT
+from onnxopt.graph.nodes import input_at, kind, operand, owner, subgraphs, upstream
+from onnxopt.graph.ops import BROADCASTING, CONVOLUTIONS, POOLS, REDUCTIONS, SOFTMAXES
+from onnxopt.graph.values import dims, graph_of, is_unused, rank, readers, set_dims
+from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 from onnxopt.rules.control.copies import Copier
 from onnxopt.rules.control.inlining import BRANCHES, inlined
 
 _LOOKAHEAD = 64
+# The ops whose kernels reject all dims that ONNX's inference rejects.
+_STRICT = BROADCASTING | CONVOLUTIONS | POOLS | REDUCTIONS | SOFTMAXES | RECURRENT | {"Expand"}
+_STRICT |= {"ConvTranspose", "DepthToSpace", "Flatten", "Gather", "LayerNormalization", "Reshape", "Split"}
+_STRICT |= {"MatMul", "MatMulInteger", "QLinearMatMul", "SpaceToDepth", "Squeeze", "TopK", "Transpose"}
 _FIXED_RANKS = {"GRU": 3, "LSTM": 3, "RNN": 3, "Gemm": 2, "DepthToSpace": 4, "SpaceToDepth": 4}
 
 
 @rule(op("If", name="node"))
 def only_viable_branch(g: Builder, node: Node) -> Outcome:
-    """If(c, a, b) = a, where a later op is sure to reject the rank that b gives.
+    """If(c, a, b) = a, where b is sure to fail, at an op of its own or at a later one.
 
-    torch writes x.squeeze(axis) on a dynamic dim as an If whose branches differ in rank.
+    The first happens where a branch was written for other sizes than the model's inputs have. Runtimes refuse
+    to load such a branch once they see its sizes. The second comes from torch, which writes x.squeeze(axis)
+    on a dynamic dim as an If whose branches differ in rank.
     """
     bodies: list[Graph] = [operand(node, name) for name in BRANCHES]
+    if len(viable := [body for body in bodies if not _always_fails(body)]) == 1:
+        return inlined(g, node, viable[0])
     pairs = zip(*(map(rank, body.outputs) for body in bodies), strict=False)
     if not any(a != b and None not in (a, b) for a, b in pairs):
         return None
     viable = [body for body in bodies if not _fails_later(g, node, body)]
     return inlined(g, node, viable[0]) if len(viable) == 1 else None
+
+
+@rule(op("Loop", name="node"))
+def loop_without_trips(g: Builder, node: Node) -> Outcome:
+    """Loop(states) = states, where the body is sure to fail, so that the Loop can only make no trip."""
+    body: Graph = operand(node, "body")
+    if not _always_fails(body):
+        return None
+    states = node.inputs[2:]
+    if not all(map(is_unused, node.outputs[len(states) :])):
+        return Declined("the dims of what it stacks are not defined after no trips")
+    pairs = zip(states, node.outputs, strict=False)
+    return g.replace(*(first if last.name else None for first, last in pairs))
+
+
+def _always_fails(body: Graph) -> bool:
+    return any(map(_is_rejected, body))
+
+
+def _is_rejected(node: Node) -> bool:
+    """Whether the node fails whenever it runs. ONNX Runtime lets some operands pass that ONNX does not."""
+    if kind(node) == "If":
+        return all(map(_always_fails, subgraphs(node)))
+    if not MISFIT.get(node):
+        return False
+    if kind(node) == "Concat":
+        return all(0 not in (dims(value) or ()) for value in node.inputs)
+    return rank(node.inputs[0]) != 1 if kind(node) == "Gemm" else kind(node) in _STRICT
 
 
 def _fails_later(g: Builder, node: Node, body: Graph) -> bool:
