@@ -18,7 +18,7 @@ from onnxopt.api.arguments import (
     source_of,
     trials_of,
 )
-from onnxopt.check.compare import Budget, Difference, Tolerance
+from onnxopt.check.compare import Budget, Difference, Scale, Tolerance
 from onnxopt.check.divergence import Divergence, first_divergence
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.load import load
@@ -72,13 +72,13 @@ def verify(
         if not frozen:
             job.prepare(models[0])
         reference, trials = job.reference, trials_of(job)
-        if max_error is not None:  # Narrow numbers are fitted to real data, and say nothing on noise.
-            trials = [trial for trial in trials if trial.is_real] or trials
-        if type(tolerance) is not Tolerance:  # The caller's limits are in the units of the outputs.
-            trials = [replace(t, outputs={n: t.outputs[n] for n in reference.output_names}) for t in trials]
-        reference.trials = trials
         progress("Checking the outputs")
-        verdict = reference.check(other, models[1], tolerance)
+        if tolerance.is_lossy:
+            # As the int8 search judges: narrow numbers are fitted to real data, and to the fused kernels.
+            trials = [trial for trial in trials if trial.is_real] or trials
+            verdict = reference.check(other, models[1], tolerance, levels=[True], samples_only=True)
+        else:
+            verdict = reference.check(other, models[1], tolerance)
         if verdict.problem is None and verdict.excuse is not None:
             return replace(result, outcome="undecided", problem=verdict.excuse)
         if verdict.problem is None:
@@ -93,7 +93,9 @@ def verify(
             outcome="different" if verdict.failed else "undecided",
             problem=verdict.problem,
             excuse=verdict.excuse,
-            divergence=first_divergence(job.runtime, *sides, [trial.feed for trial in trials], tolerance),
+            divergence=first_divergence(
+                job.runtime, *sides, [t.feed for t in verdict.trials or trials], tolerance
+            ),
         )
 
 
@@ -106,18 +108,23 @@ def _interface_problem(a: Model, b: Model) -> str | None:
         names = {name_of(value) for value in offered}
         if missing := [name_of(value) for value in wanted if value.name not in names]:
             return f"{side} has no {role} named {missing[0]!r}"
+    # Callers take outputs by position too. Any that B adds must come last.
+    for place, (one, other) in enumerate(zip(a.graph.outputs, b.graph.outputs, strict=False), start=1):
+        if one.name != other.name:
+            return f"the order of outputs differs: number {place} is {one.name!r} in A, {other.name!r} in B"
     return None
 
 
 @dataclass(frozen=True)
 class _Close(Tolerance):
-    """As numpy.allclose."""
+    """Limits for each element, as in numpy.allclose."""
 
+    is_relative = False
     rtol: float
     atol: float
 
-    def compare_finite(self, want: Array, got: Array, least_scale: float) -> Difference:
-        error = super().compare_finite(want, got, least_scale).error
+    def compare_finite(self, want: Array, got: Array, scale: Scale) -> Difference:
+        error = super().compare_finite(want, got, scale).error
         gaps = np.abs(np.subtract(got, want, dtype=np.float64))
         wrong = gaps[gaps > self.atol + self.rtol * np.abs(want, dtype=np.float64)]
         if not wrong.size:

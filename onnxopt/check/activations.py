@@ -17,22 +17,26 @@ from onnxopt.runtime.loading import Probes
 _MOST_VALUES = 256
 # Enough to meet nearly every channel.
 _ELEMENTS = 8192
-_PLACES, _FLAT, _SPARE = "(places to sketch)", "(flat)", "(spare element)"
+_PLACES, _FLAT, _SPARE = "(places to sample)", "(flat)", "(spare element)"
 
 
 def layer_inputs(model: Model) -> list[str]:
-    """These mostly keep their names. A rewrite hands a name on only to an equal value."""
+    """Names of the float inputs of Conv, Gemm and MatMul, at most 256.
+
+    They mostly survive the rewrites, which hand a name on only to an equal value.
+    """
     read = (first_input(node) for node in model.graph if kind(node) in LAYERS)
     names = list(dict.fromkeys(name_of(x) for x in read if x.dtype == FLOAT and x.producer() is not None))
     return names[:: len(names) // _MOST_VALUES + 1]
 
 
-def sketched_value(output: str) -> str:
-    return output.removesuffix(" (sketch)")
+def sampled_value(output: str) -> str:
+    """The name of the value that an activation sample is taken from."""
+    return output.removesuffix(" (sample)")
 
 
-def sketches(model: Model, names: Collection[str]) -> Probes:
-    """For those of the values that the model has."""
+def activation_samples(model: Model, names: Collection[str]) -> Probes:
+    """Probes for the same few elements of each of these values, as far as the model has them."""
     results = (value for node in model.graph for value in node.outputs)
     present = [name_of(value) for value in results if value.name in names and value.dtype == FLOAT]
     if not present or model.opset < 10:  # Mod came with that.
@@ -48,12 +52,12 @@ def sketches(model: Model, names: Collection[str]) -> Probes:
         for name, array in constants.items()
     ]
     for name in present:
-        flat, filled, count, indices = (f"{name} (sketch, step {step})" for step in range(4))
+        flat, filled, count, indices = (f"{name} (sample, step {step})" for step in range(4))
         nodes += [
             make_node("Reshape", [name, _FLAT], [flat]),
             make_node("Concat", [flat, _SPARE], [filled], axis=0),  # The value may be empty.
             make_node("Size", [filled], [count]),
             make_node("Mod", [_PLACES, count], [indices]),
-            make_node("Gather", [filled, indices], [f"{name} (sketch)"]),
+            make_node("Gather", [filled, indices], [f"{name} (sample)"]),
         ]
-    return Probes(tuple(nodes), tuple(f"{name} (sketch)" for name in present))
+    return Probes(tuple(nodes), tuple(f"{name} (sample)" for name in present))

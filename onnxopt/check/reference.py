@@ -1,36 +1,31 @@
-"""The original model's results, and the check of another model against them."""
+"""The check of a model against the original, from end to end."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxopt.check.activations import layer_inputs, sketched_value, sketches
-from onnxopt.check.compare import Difference, Tolerance, shows_nothing, worst
-from onnxopt.check.probes import before_saturation, find_probes, fragility, noisy_values, probed_value
+from onnxopt.check.activations import activation_samples, sampled_value
+from onnxopt.check.blank import is_constant, saturated, shows_nothing
+from onnxopt.check.compare import Difference, Tolerance, worst
+from onnxopt.check.noise import explains
+from onnxopt.check.original import Adapter as Adapter
+from onnxopt.check.original import Original
+from onnxopt.check.probes import before_saturation, probed_value
 from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.graph.values import name_of
-from onnxopt.inputs.feeds import Trial, choose_trials
+from onnxopt.inputs.edges import EdgeCase
+from onnxopt.inputs.feeds import Trial, are_finite
+from onnxopt.inputs.samples import fits
 from onnxopt.runtime.loading import Probes, runnable
-from onnxopt.runtime.process import Feed, RunFailed, Runnable, Runtime
+from onnxopt.runtime.process import Feed, RunFailed, Runnable, Session
 
-# About ten times the rounding error of one float32 operation.
-_NUDGE = 1e-6
-# An error within this many times the original's disagreement with itself may be mere rounding.
-_NOISE_MARGIN = 20
-
-
-@dataclass(frozen=True)
-class Adapter:
-    """Bridges a change of interface. See `Conversion` for what each step does."""
-
-    constrain: Callable[[Feed], Feed] = dict
-    feed: Callable[[Feed], Feed] = dict
-    outputs: Callable[[Feed], Feed] = dict
+# No model was made for an edge case, so it may round this many times worse there.
+_EDGE_SLACK = 10
 
 
 @dataclass(frozen=True)
@@ -42,7 +37,7 @@ class Verdict:
     notes: tuple[str, ...] = ()
     # The inputs that it rests on: with a problem, those that show it.
     trials: Sequence[Trial] = ()
-    # An inner value that differs, though the outputs agree. Rounding can cause that too.
+    # An inner value that differs, though the outputs agree. Equal models can differ in that way too.
     doubt: str | None = None
 
     @property
@@ -50,88 +45,66 @@ class Verdict:
         return self.problem is not None and self.excuse is None
 
 
-class Reference:
-    """The original with the runtime's optimizations off."""
+@dataclass(frozen=True)
+class _Terms:
+    """What one run of a model is held to."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        source: Source,
-        model: Model,
-        samples: Mapping[str, Feed],
-        shapes: Mapping[str, Sequence[int]],
-        adapter: Adapter,
-        *,
-        needs_batch: bool = False,
-        looks_inside: bool = False,
-    ) -> None:
-        self._runtime, self._source, self._adapter = runtime, source, adapter
-        self.output_names = [name_of(value) for value in model.graph.outputs]
-        self._fragility = fragility(model)
-        self._probes = find_probes(model, self._fragility.deciding)
-        self._noisy = noisy_values(model) if self._probes.is_random else set()
-        self._sketched = set(layer_inputs(model) if looks_inside else ())
-        inner = sketches(model, self._sketched)
+    tolerance: Tolerance
+    optimized: bool
+    # The ordinary trials whose results count. The others only have to run.
+    judged: Sequence[Trial]
+    edge_cases: Sequence[EdgeCase]
 
-        def trial_of(feed: Feed, results: Feed) -> Trial:
-            seen = {name: results.pop(name) for name in inner.outputs}
-            return Trial(feed, results, is_real=False, sketches=seen)
+    @property
+    def level(self) -> str:
+        return f"with the runtime's optimizations {'on' if self.optimized else 'off'}"
 
-        # The first is the one to time at.
-        self.trials: list[Trial] = []
-        # Why the original cannot be run, if it cannot.
-        self.failure: str | None = None
-        try:
-            probed = runnable(source, self._probes + inner)
-            with runtime.session(probed, optimized=False) as session:
 
-                def run(wanted: Feed) -> Trial:
-                    feed = adapter.constrain(wanted)
-                    return trial_of(feed, session.run(feed))
-
-                self.trials = choose_trials(model, samples, shapes, run, needs_batch=needs_batch)
-            if self._probes.is_random:  # The inputs that were tried and rejected have used up some noise.
-                results = self._run(probed, [trial.feed for trial in self.trials], optimized=False)
-                pairs = zip(self.trials, results, strict=True)
-                self.trials = [replace(trial_of(t.feed, r), is_real=t.is_real) for t, r in pairs]
-        except RunFailed as failure:
-            self.failure, self.trials = str(failure), []
-
-    def feed_of(self, trial: Trial) -> Feed:
-        """As a result takes it."""
-        return self._adapter.feed(trial.feed)
-
-    def outputs_of(self, trial: Trial) -> Feed:
-        """As a result should give them."""
-        return self._adapter.outputs(trial.outputs)
+class Reference(Original):
+    """The original, as the judge of other models."""
 
     def check(
-        self, source: Source, model: Model, tolerance: Tolerance, levels: Sequence[bool] = (False, True)
+        self,
+        source: Source,
+        model: Model,
+        tolerance: Tolerance,
+        levels: Sequence[bool] = (False, True),
+        *,
+        samples_only: bool = False,
     ) -> Verdict:
-        """Compare another model, with the runtime's optimizations off and then on."""
-        probes, verdicts = find_probes(model, self._fragility.deciding), []
-        inner = sketches(model, self._sketched)
+        """The verdict on another model, with the runtime's optimizations off and then on.
+
+        With `samples_only`, generated inputs only have to run, unless there are no others.
+        """
+        probes = self.probes_for(model, self._fragility.deciding)
+        verdicts: list[Verdict] = []
+        judged = [trial for trial in self.trials if trial.is_real or not samples_only] or self.trials
+        cases = self._edge_cases_for(model, tolerance)
         for optimized in levels:
             # More outputs would change what the runtime fuses, and so what is checked.
-            candidate = runnable(source, Probes(is_random=probes.is_random) if optimized else probes + inner)
-            verdict = self._check_level(candidate, tolerance, optimized=optimized)
+            if not optimized:
+                added = probes + activation_samples(model, self._sampled)
+            else:
+                added = Probes(is_random=probes.is_random) if verdicts else self.probes_for(model)
+            # Another scale tests the arithmetic, and one level is enough for that.
+            due = [case for case in cases if case.edge == "empty" or not verdicts]
+            terms = _Terms(tolerance, optimized, judged, due)
+            verdict = self._check_level(runnable(source, added), terms)
             if optimized and verdict.excuse is not None and self._fragility.deciding:
                 # Only the floats before a flip tell a near tie from a fault that shows at this level alone.
-                probed = self._check_level(runnable(source, probes), tolerance, optimized=True)
+                probed = self._check_level(runnable(source, probes), terms)
                 verdict = probed if probed.failed else verdict
             if verdict.failed:
                 return verdict
             verdicts.append(verdict)
         if excused := [verdict for verdict in verdicts if verdict.problem is not None]:
             return excused[0]
-        blank = [n for n in self.output_names if all(shows_nothing(t.outputs[n]) for t in self.trials)]
-        if blank == self.output_names:
-            excuse = "the outputs are empty or not finite on every input that was tried"
-            return Verdict(excuse=excuse, trials=self.trials)
-        notes = [note for verdict in verdicts for note in verdict.notes]
-        notes += [f"Empty or not finite on every input, and so unproven: {', '.join(blank)}."] * bool(blank)
-        error = max(verdict.error for verdict in verdicts)
-        return replace(verdicts[0], error=error, notes=tuple(notes), trials=self.trials)
+        verdict = replace(
+            verdicts[0],
+            error=max(verdict.error for verdict in verdicts),
+            notes=tuple(note for verdict in verdicts for note in verdict.notes),
+        )
+        return self._minding_blanks(verdict, () if verdict.doubt else probes.outputs)
 
     def check_loading(self, source: Source) -> Verdict:
         """All that can be said where the original does not run: if it loads, so must the other."""
@@ -143,68 +116,206 @@ class Reference:
                 return Verdict(np.inf, f"the model does not load: {refusal}")
         return Verdict(excuse=excuse)
 
-    def _check_level(self, candidate: Runnable, tolerance: Tolerance, *, optimized: bool) -> Verdict:
-        level = f"with the runtime's optimizations {'on' if optimized else 'off'}"
+    def large_cases(self) -> list[EdgeCase]:
+        """The inputs on which narrow numbers must stay finite: none if samples tell the real range."""
+        if any(trial.is_real for trial in self.trials):
+            return []
+        return [case for case in self.edge_cases if case.edge == "large"]
+
+    def _edge_cases_for(self, model: Model, tolerance: Tolerance) -> list[EdgeCase]:
+        """Those that the model's interface can express: --broadcast takes one row, and never none."""
+
+        def is_expressible(case: EdgeCase) -> bool:
+            shapes = replace(case.trial, feed=self.feed_of(case.trial)).shapes
+            return all(fits(v, shapes[name_of(v)]) for v in model.required_inputs if v.name in shapes)
+
+        return list(filter(is_expressible, self.edge_cases if _is_exact(tolerance) else self.large_cases()))
+
+    def _check_level(self, candidate: Runnable, terms: _Terms) -> Verdict:
         try:
-            results = self._run(candidate, [self.feed_of(t) for t in self.trials], optimized=optimized)
+            with self._runtime.session(candidate, optimized=terms.optimized) as session:
+                results = {id(trial): session.run(self.feed_of(trial)) for trial in self.trials}
+                at_edges = [(case, self._attempt(session, case)) for case in terms.edge_cases]
         except RunFailed as failure:
-            if not optimized or not isinstance(self._optimized_original, RunFailed):
-                return Verdict(np.inf, f"the model does not run {level}: {failure}")
+            if not terms.optimized or not isinstance(self._optimized_original, RunFailed):
+                return Verdict(np.inf, f"the model does not run {terms.level}: {failure}")
             note = f"The runtime's optimizations break the original itself: {self._optimized_original}"
-            return Verdict(notes=(note,))
-        by_trial = self._differences([self.outputs_of(t) for t in self.trials], results, tolerance)
-        error, notes, problems = 0.0, [], []
-        for name, difference in _worst_by_name(by_trial).items():
+            return Verdict(notes=(note,), trials=terms.judged)
+        verdict = self._judge([results[id(trial)] for trial in terms.judged], terms)
+        for case, result in at_edges:
+            if verdict.failed:
+                break
+            found = self._judge_edge(case, result, terms)
+            if found.failed or (found.problem and not verdict.problem):
+                verdict = found
+            elif not verdict.problem:
+                verdict = replace(verdict, trials=[*verdict.trials, *found.trials])
+        return verdict
+
+    def _attempt(self, session: Session, case: EdgeCase) -> Feed | RunFailed:
+        try:
+            return session.run(self.feed_of(case.trial))
+        except RunFailed as failure:
+            return failure
+
+    def _judge(self, results: Sequence[Feed], terms: _Terms) -> Verdict:
+        """The verdict on the results of the ordinary trials."""
+        pairs = list(zip(terms.judged, results, strict=True))
+        by_trial = [self._differences(trial, result, terms.tolerance) for trial, result in pairs]
+        differences = _worst_by_name(by_trial)
+        error, notes, problems, doubts = 0.0, [], [], []
+        for name, difference in differences.items():
             if difference.problem is None:
                 error = max(error, difference.error)
-            elif optimized and (fault := self._runtime_fault(name, difference)) is not None:
+            elif self._is_only_inner(name, differences, pairs, terms.tolerance):
+                doubts.append(f"{name} {difference.problem}")
+            elif terms.optimized and (fault := self._runtime_fault(name, difference)) is not None:
                 notes.append(f"With its optimizations on, the runtime changes the original too: {fault}.")
             else:
-                pairs = zip(self.trials, by_trial, strict=True)
-                witnesses = [trial for trial, found in pairs if found.get(name, Difference()).problem]
-                problem, excuse = f"{name} {difference.problem}, {level}", self._excuse(name, difference)
+                shown = (found.get(name, Difference()).problem for found in by_trial)
+                witnesses = [trial for trial, problem in zip(terms.judged, shown, strict=True) if problem]
+                problem = f"{name} {difference.problem}, {terms.level}"
+                excuse = self._excuse(name, difference) or self._ill_conditioning(name, difference)
                 problems.append(Verdict(difference.error, problem, excuse, trials=witnesses))
         if problems:
             return max(problems, key=lambda verdict: verdict.failed)
-        inner = _worst_by_name(self._differences([t.sketches for t in self.trials], results, tolerance))
-        doubts = (f"{sketched_value(name)} {each.problem}" for name, each in inner.items() if each.problem)
-        return Verdict(error, notes=tuple(notes[:1]), doubt=next(doubts, None))
+        inner = _worst_by_name(
+            {name: Tolerance().compare(want, result[name]) for name, want in wanted if name in result}
+            for wanted, result in ((trial.activation_samples.items(), result) for trial, result in pairs)
+        )
+        doubts += [f"{sampled_value(name)} {each.problem}" for name, each in inner.items() if each.problem]
+        return Verdict(error, notes=tuple(notes[:1]), trials=terms.judged, doubt=next(iter(doubts), None))
 
-    def _run(self, model: Runnable, feeds: Sequence[Feed], *, optimized: bool) -> list[Feed]:
-        with self._runtime.session(model, optimized=optimized) as session:
-            return [session.run(feed) for feed in feeds]
+    def _judge_edge(self, case: EdgeCase, result: Feed | RunFailed, terms: _Terms) -> Verdict:
+        """The verdict on one edge case. It rests on no trial if the original is unreliable there."""
+        trial, where = case.trial, f"on {case.description}, {terms.level}"
+        if isinstance(result, RunFailed):
+            again = self._rerun([trial], self._plain, optimized=terms.optimized)
+            problem = f"the model does not run {where}: {result}"
+            return Verdict() if isinstance(again, RunFailed) else Verdict(np.inf, problem, trials=[trial])
+        if not _is_exact(terms.tolerance):
+            if are_finite(result.get(name) for name in self.output_names):
+                return Verdict()
+            return Verdict(np.inf, f"an output is not finite {where}", trials=[trial])
+        differences = {
+            name: each for name, each in self._edge_differences(trial, result).items() if each.problem
+        }
+        if differences.keys().isdisjoint(self.output_names):
+            return Verdict(trials=[trial])
+        for optimized in (False, True):
+            again = self._rerun([trial], self._probes, optimized=optimized, nudge=not optimized)
+            noise = {} if isinstance(again, RunFailed) else self._edge_differences(trial, again[0])
+            differences = {
+                name: each
+                for name, each in differences.items()
+                if not explains(noise.get(name, Difference()), each, _EDGE_SLACK)
+            }
+            if differences.keys().isdisjoint(self.output_names):
+                return Verdict()
+        problems = (
+            Verdict(each.error, f"{name} {each.problem}, {where}", self._excuse(name, each), trials=[trial])
+            for name, each in differences.items()
+        )
+        return max(problems, key=lambda verdict: verdict.failed)
 
-    def _differences(
-        self, wanted: Sequence[Feed], results: Sequence[Feed], tolerance: Tolerance
-    ) -> list[dict[str, Difference]]:
-        """In each trial: for each output, and for each probe that both models have."""
-        by_trial = []
-        for outputs, result in zip(wanted, results, strict=True):
-            found = {}
-            for name, want in outputs.items():
-                # A Sigmoid's results lie between 0 and 1, even where this input makes them all tiny.
-                least_scale = float(before_saturation(name) in outputs)
-                if name in result:
-                    found[name] = tolerance.compare(want, result[name], least_scale=least_scale)
-                elif name in self.output_names:
-                    found[name] = Difference(np.inf, "is missing", is_certain=True)
-            by_trial.append(found)
-        return by_trial
+    def _edge_differences(self, trial: Trial, result: Feed) -> dict[str, Difference]:
+        """Those in the outputs and the deciding floats, but for what is random or is empty on both sides."""
+        wanted, tolerance = self.outputs_of(trial), Tolerance(slack=_EDGE_SLACK)
+        return {
+            name: self.measure.compare(name, wanted, result, tolerance, is_unusual=True)
+            for name in wanted
+            if name in result and name == probed_value(name) and name not in self._noisy
+            if not all(
+                isinstance(side[name], np.ndarray) and not side[name].size for side in (wanted, result)
+            )
+        }
+
+    def _differences(self, trial: Trial, result: Feed, tolerance: Tolerance) -> dict[str, Difference]:
+        """The difference in each output, and in each probe that both models have."""
+        wanted, found = self.outputs_of(trial), {}
+        # A caller's absolute limits are in the units of the outputs.
+        for name in wanted if tolerance.is_relative else self.output_names:
+            if name in result:
+                found[name] = self.measure.compare(name, wanted, result, tolerance)
+            elif name in self.output_names:
+                found[name] = Difference(np.inf, "is missing", is_certain=True)
+        return found
+
+    def _is_only_inner(
+        self,
+        name: str,
+        differences: Mapping[str, Difference],
+        pairs: Sequence[tuple[Trial, Feed]],
+        tolerance: Tolerance,
+    ) -> bool:
+        """Whether a probe differs in a way that need not ever reach an output."""
+        if name in self.output_names:
+            return False
+        if (output := probed_value(name)) == name:
+            # Another tool may have given the name to another value, which decides the same.
+            return not any(differences[each].problem for each in self._fragility.outputs)
+        if differences[output].problem or differences[name].is_certain:
+            return False
+        # A Clip or a mask may differ where the output is at its limit, if the rest shows the models alike.
+        is_shown = False
+        for trial, result in pairs:
+            wanted = self.outputs_of(trial)
+            if wanted[name].shape != result[name].shape:
+                return False
+            flat = saturated(wanted[output]) & saturated(result[output])
+            sides = ({name: np.where(flat, 0, side[name])} for side in (wanted, result))
+            if self.measure.compare(name, next(sides), next(sides), tolerance).problem:
+                return False
+            # A probe repeats the pieces of its output that do not saturate, and those show nothing here.
+            saturating = (wanted[name] != wanted[output]) | all(self._saturations[output])
+            is_shown |= bool((saturating & ~flat).any())
+        return is_shown
+
+    def _minding_blanks(self, verdict: Verdict, probes: Sequence[str]) -> Verdict:
+        """The verdict on a model whose results all matched, less what any model would have matched."""
+        trials = [
+            *self.trials,
+            *(trial for trial in verdict.trials if all(trial is not t for t in self.trials)),
+        ]
+
+        def why_blank(name: str) -> str | None:
+            results = [trial.outputs[name] for trial in trials]
+            if all(map(shows_nothing, results)):
+                return "empty or not finite"
+            witnesses = [
+                before_saturation(name),
+                *(self._fragility.deciding * (name in self._fragility.outputs)),
+            ]
+            shown = [results, *([t.outputs[w] for t in trials] for w in witnesses if w in probes)]
+            return "constant" if name in self._data_dependent and all(map(is_constant, shown)) else None
+
+        blank = {name: why for name in self.output_names if (why := why_blank(name))}
+        reason = ", or ".join(dict.fromkeys(blank.values()))
+        if blank and blank.keys() >= set(self._data_dependent or self.output_names):
+            return Verdict(
+                excuse=f"the outputs are {reason} on every input that was tried", trials=self.trials
+            )
+        if blank:
+            note = f"{reason.capitalize()} on every input, and so unproven: {', '.join(blank)}."
+            return replace(verdict, notes=(*verdict.notes, note))
+        return verdict
 
     def _runtime_fault(self, name: str, difference: Difference) -> str | None:
         """How the runtime's optimizations change the original, if that accounts for the difference."""
         fault = self._noise(name, nudge=False)
-        return f"{name} {fault.problem}" if fault.problem and _explains(fault, difference) else None
+        return f"{name} {fault.problem}" if fault.problem and explains(fault, difference) else None
 
     def _excuse(self, name: str, difference: Difference) -> str | None:
+        """What in the graph may cause this difference between equal models."""
         if difference.is_certain:
             return None
         if (output := probed_value(name)) in (fragile := self._fragility.outputs):
             return f"{output} comes after {fragile[output]}, whose result a rounding error can flip"
-        if output in self._noisy:
-            return "the model draws random numbers"
-        for nudge in (False, True):
-            if _explains(noise := self._noise(name, nudge=nudge), difference):
+        return "the model draws random numbers" if output in self._noisy else None
+
+    def _ill_conditioning(self, name: str, difference: Difference) -> str | None:
+        for nudge in () if difference.is_certain else (False, True):
+            if explains(noise := self._noise(name, nudge=nudge), difference):
                 return f"the model is ill-conditioned: it disagrees with itself by {noise.error:.1e}"
         return None
 
@@ -216,44 +327,38 @@ class Reference:
             differences = self._optimized_original if output in self.output_names else self._optimized_probes
         return Difference() if isinstance(differences, RunFailed) else differences.get(output, Difference())
 
+    @property
+    def _plain(self) -> Probes:
+        """No probes, but the outputs that --keep has added."""
+        return Probes(outputs=tuple(self.output_names), is_random=self._probes.is_random)
+
     @functools.cached_property
     def _optimized_original(self) -> dict[str, Difference] | RunFailed:
-        probes = Probes(outputs=tuple(self.output_names), is_random=self._probes.is_random)
-        return self._rerun(probes, [trial.feed for trial in self.trials], optimized=True)
+        return self._disagreement(self._plain, optimized=True)
 
     @functools.cached_property
     def _optimized_probes(self) -> dict[str, Difference] | RunFailed:
-        return self._rerun(self._probes, [trial.feed for trial in self.trials], optimized=True)
+        return self._disagreement(self._probes, optimized=True)
 
     @functools.cached_property
     def _nudged_original(self) -> dict[str, Difference] | RunFailed:
-        rng = np.random.default_rng(0)
+        return self._disagreement(self._probes, optimized=False)
 
-        def nudged(data: object) -> object:
-            if not isinstance(data, np.ndarray) or data.dtype != np.float32:
-                return data
-            return np.asarray(data * rng.uniform(1 - _NUDGE, 1 + _NUDGE, data.shape), np.float32)
-
-        feeds = [{name: nudged(data) for name, data in trial.feed.items()} for trial in self.trials]
-        return self._rerun(self._probes, feeds, optimized=False)
-
-    def _rerun(
-        self, probes: Probes, feeds: Sequence[Feed], *, optimized: bool
-    ) -> dict[str, Difference] | RunFailed:
-        try:
-            results = self._run(runnable(self._source, probes), feeds, optimized=optimized)
-        except RunFailed as failure:
-            return failure
-        return _worst_by_name(
-            self._differences([trial.outputs for trial in self.trials], results, Tolerance())
-        )
+    def _disagreement(self, probes: Probes, *, optimized: bool) -> dict[str, Difference] | RunFailed:
+        """How the original differs from itself: with the runtime's optimizations on, or else when nudged."""
+        results = self._rerun(self.trials, probes, optimized=optimized, nudge=not optimized)
+        if isinstance(results, RunFailed):
+            return results
+        pairs = zip(self.trials, results, strict=True)
+        return _worst_by_name(self._differences(trial, result, Tolerance()) for trial, result in pairs)
 
 
-def _worst_by_name(by_trial: Sequence[Mapping[str, Difference]]) -> dict[str, Difference]:
-    names = dict.fromkeys(name for found in by_trial for name in found)
-    return {name: worst([found[name] for found in by_trial if name in found]) for name in names}
+def _is_exact(tolerance: Tolerance) -> bool:
+    return tolerance.is_relative and not tolerance.is_lossy
 
 
-def _explains(noise: Difference, difference: Difference) -> bool:
-    """Whether the original's disagreement with itself is large enough to account for a difference."""
-    return noise.error > 0 and _NOISE_MARGIN * noise.error >= difference.error
+def _worst_by_name(by_trial: Iterable[Mapping[str, Difference]]) -> dict[str, Difference]:
+    found: dict[str, Difference] = {}
+    for differences in by_trial:
+        found |= {name: worst([found.get(name, each), each]) for name, each in differences.items()}
+    return found

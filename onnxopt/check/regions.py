@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from onnxopt.check.compare import Tolerance, shows_nothing, worst
+from onnxopt.check.blank import shows_nothing
+from onnxopt.check.compare import Difference, Tolerance, worst
+from onnxopt.check.noise import explains
 from onnxopt.check.trace import Trace
 from onnxopt.graph.calls import draws_noise, runs_unknown_op
 from onnxopt.rewrite.patch import Patch
 from onnxopt.runtime.process import RunFailed
+
+# A larger difference is a flip or a fault, however much a region magnifies rounding errors.
+_MOST_ROUNDING = 1e-2
 
 
 @dataclass
@@ -45,12 +52,23 @@ class RegionCheck:
         except RunFailed as failure:
             return f"it does not run: {failure}"
         differences = [Tolerance().compare(a, b) for a, b in zip(wanted, got, strict=True)]
-        for old, difference in zip(olds, differences, strict=True):
-            if difference.problem is not None:
-                return f"{old.name} {difference.problem}"
+        if any(difference.problem for difference in differences):
+            for old, difference, noise in zip(olds, differences, self._noise(patch, wanted), strict=True):
+                if difference.problem and not (
+                    difference.error <= _MOST_ROUNDING and explains(noise, difference)
+                ):
+                    return f"{old.name} {difference.problem}"
         if all(map(shows_nothing, wanted)):
             self.unchecked += 1
         else:
             self.checked += 1
         self.error = max(self.error, worst(differences).error)
         return None
+
+    def _noise(self, patch: Patch, wanted: Sequence[Any]) -> list[Difference]:
+        """How far the old nodes move their results when their own inputs are off by rounding errors."""
+        try:
+            moved = self.trace.nudged_data(list(patch.replacements), list(patch.replacements.values()))
+        except RunFailed:
+            moved = list(wanted)
+        return [Tolerance().compare(a, b) for a, b in zip(wanted, moved, strict=True)]

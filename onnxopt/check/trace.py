@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx_ir import Node, Value
 
+from onnxopt.check.noise import nudged
 from onnxopt.graph.calls import draws_noise, runs_unknown_op
 from onnxopt.graph.cut import Cut, cut_out
 from onnxopt.graph.edits import unhook
@@ -50,7 +51,7 @@ class Trace:
     _sizes: dict[Dim, int] = field(default_factory=dict)
 
     def data(self, values: Sequence[Value]) -> list[Any]:
-        """Raises RunFailed if the nodes on the way do not run."""
+        """The data of these values. Raises RunFailed if the nodes on the way do not run."""
         wanted = set(values)
         for nodes in _batches(upstream(values, self._must_run)):
             self._computed.update(value for node in nodes for value in node.outputs)
@@ -60,8 +61,18 @@ class Trace:
             self._data.update(zip(results, self._run(nodes, results), strict=True))
         return [self._known(value) for value in values]
 
+    def nudged_data(self, values: Sequence[Value], rivals: Sequence[Value]) -> list[Any]:
+        """The values, computed again from nudged data at the point where they part from their rivals."""
+        shared = set(upstream(rivals, lambda _: True))
+        nodes = upstream(values, lambda node: node not in shared)
+        cut = cut_out(self.model, nodes, values)
+        starts = self.data(list(cut.inputs.values()))
+        feed = {name: nudged(data) for name, data in zip(cut.inputs, starts, strict=True)}
+        _declare(cut, feed)
+        return self.runtime.run_once(cut.proto, feed)
+
     def shapes(self, values: Sequence[Value]) -> list[tuple[int, ...]]:
-        """Those of tensors. Their data stays in the runtime."""
+        """The shapes of these tensors. Their data stays in the runtime."""
         probes = [Node("", "Shape", [value], version=self.model.opset) for value in values]
         try:
             return [tuple(shape.tolist()) for shape in self.data([node.outputs[0] for node in probes])]
@@ -70,7 +81,7 @@ class Trace:
                 unhook(node)
 
     def _is_worth_keeping(self, node: Node, batch: set[Node], wanted: set[Value]) -> bool:
-        """Floats that only lead to other results are many, and cost more to fetch than to compute again."""
+        """Whether to fetch its results. Floats that only lead to others are cheaper to compute again."""
         return draws_noise(self.model, [node]) or any(
             value in wanted or not is_float(value) or not batch.issuperset(all_readers(value))
             for value in node.outputs

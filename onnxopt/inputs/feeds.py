@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class Trial:
     feed: Feed
     outputs: Feed
     is_real: bool
-    sketches: Feed = field(default_factory=dict)
+    activation_samples: Feed = field(default_factory=dict)
 
     @property
     def shapes(self) -> Shapes:
@@ -120,7 +121,7 @@ class _Maker:
             try:
                 trial = self.run(self._feed(shapes, variant, positive=variant == 0) | (forced or {}))
                 # Outputs that are all NaN would match anything: a Log or a Sqrt may want positive inputs.
-                if variant and not _is_finite(trial):
+                if variant and not are_finite(trial.outputs.values()):
                     trial = self.run(self._feed(shapes, variant, positive=True) | (forced or {}))
             except RuntimeLost:
                 raise
@@ -134,12 +135,10 @@ class _Maker:
         feed = {}
         for value in self.model.required_inputs:
             name, real = name_of(value), self.example.get(name_of(value))
-            # A few numbers beside other inputs are settings, such as a sample rate. Noise is no use there.
-            is_setting = len(shapes) > 1 and math.prod(shapes[name]) <= _MOST_SETTINGS
-            if is_setting and isinstance(real, np.ndarray) and size(value) is not None:
+            if is_setting(name, shapes) and isinstance(real, np.ndarray) and size(value) is not None:
                 feed[name] = real
             else:
-                is_knob = is_setting and len(shapes[name]) <= 1
+                is_knob = is_setting(name, shapes) and len(shapes[name]) <= 1
                 feed[name] = generate(value, shapes, variant, positive=positive or is_knob)
         if variant == len(VARIATIONS):
             defaults = (value for value in self.model.overridable if is_float(value))
@@ -155,6 +154,12 @@ def _distinct(candidates: Iterable[Shapes]) -> Iterator[Shapes]:
             yield shapes
 
 
-def _is_finite(trial: Trial) -> bool:
-    arrays = (data for data in trial.outputs.values() if isinstance(data, np.ndarray))
+def is_setting(name: str, shapes: Shapes) -> bool:
+    """Whether an input is a few numbers beside others, such as a sample rate. Noise is no use there."""
+    return len(shapes) > 1 and math.prod(shapes[name]) <= _MOST_SETTINGS
+
+
+def are_finite(results: Iterable[Any]) -> bool:
+    """Whether the float tensors among these results hold no NaN and no infinity."""
+    arrays = (data for data in results if isinstance(data, np.ndarray))
     return all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f")

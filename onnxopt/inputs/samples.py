@@ -141,14 +141,18 @@ def _converted(value: Value, label: str, data: Any) -> Any:
     )
 
 
+def fits(value: Value, shape: Sequence[int]) -> bool:
+    """Whether an input's declared dims allow this shape."""
+    if (proven := dims(value)) is None:
+        return True
+    pairs = zip(proven, shape, strict=False)
+    return len(shape) == len(proven) and all(dim == size for dim, size in pairs if isinstance(dim, int))
+
+
 def check_shape(value: Value, shape: Sequence[int], label: str) -> None:
-    proven = dims(value)
-    if proven is None:
-        return
-    if len(shape) != len(proven) or any(
-        isinstance(d, int) and d != n for d, n in zip(proven, shape, strict=True)
-    ):
-        declared = ", ".join(str(dim) if isinstance(dim, int) else "any" for dim in proven)
+    """Raise BadInput if the shape does not fit the input."""
+    if not fits(value, shape):
+        declared = ", ".join(str(dim) if isinstance(dim, int) else "any" for dim in dims(value) or ())
         raise BadInput(
             f"In {label}, {value.name!r} has the shape {list(shape)}, but the model takes [{declared}]."
         )

@@ -137,6 +137,29 @@ class Sizes:
             yield self._with_context(sizes) | unranked
             yield self._shapes(sizes) | unranked
 
+    def single_row(self, base: Shapes) -> Shapes:
+        """The same with a batch of one."""
+        return self._resized(base, self._batch, 1)
+
+    def emptied(self, base: Shapes) -> Iterator[Shapes]:
+        """The same with one dynamic dim of 0: first the batch, and then each other axis with its peers."""
+        groups = [self._batch]
+        for axis in self._free:
+            peers = [a for a in self._free if (a.label or a.from_end) == (axis.label or axis.from_end)]
+            groups += [peers] if peers not in groups else []
+        # Two inputs may share a length under different names, or have different lengths under none.
+        groups += [self._free] if self._free not in groups else []
+        groups += [[axis] for axis in self._free if not axis.label and [axis] not in groups]
+        for group in groups:
+            if (shapes := self._resized(base, group, 0)) != base:
+                yield shapes
+
+    def _resized(self, base: Shapes, axes: Sequence[_Axis], size: int) -> Shapes:
+        shapes = {name: list(shape) for name, shape in base.items()}
+        for axis in self._sizes_in(base).keys() & axes:
+            shapes[axis.input][axis.index] = min(size, base[axis.input][axis.index])
+        return {name: tuple(shape) for name, shape in shapes.items()}
+
     def _guesses(self, batch: int, known: Mapping[_Axis, int]) -> Iterator[dict[_Axis, int]]:
         spatial = max((sum(b.input == a.input for b in self._free) for a in self._free), default=0)
         extents = [known[axis] for axis in self._free if axis in known and not axis.label]

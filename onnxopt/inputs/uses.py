@@ -8,13 +8,25 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import kind, operand
-from onnxopt.graph.ops import ELEMENTWISE, PICKING, RESHAPES
+from onnxopt.graph.nodes import input_at, kind, operand
+from onnxopt.graph.ops import ELEMENTWISE, MEASURES, PICKING, RESHAPES
 from onnxopt.graph.values import SMALL, constant, name_of, readers, scalar, size, static_dim
 
 # They move the elements of their first input about, or of any.
 _MOVING = PICKING | {"Cast"}
 _JOINING = frozenset({"Concat", "Where"})
+# The inputs of an op whose numbers set how large its result is.
+_SIZE_OPERANDS = {
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "Loop": (0,),
+    "OneHot": (1,),
+    "Pad": (1,),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Tile": (1,),
+    "Upsample": (1,),
+}
 _MOST_STEPS_TO_A_BRANCH = 16
 
 
@@ -58,6 +70,22 @@ def switch_settings(value: Value) -> list[int]:
         return [1, 0]
     # Half of a sample rate is a sample rate too.
     return [*named, next(n for n in (min(named) // 2, max(named) + 1) if n not in named)]
+
+
+def decides_a_size(value: Value) -> bool:
+    """Whether the numbers in the value set the size of a result or the length of a loop.
+
+    Large ones could then take any amount of memory or time.
+    """
+    reached, pending = {value}, [value]
+    for current in pending:
+        for node in readers(current):
+            if any(input_at(node, index) is current for index in _SIZE_OPERANDS.get(kind(node), ())):
+                return True
+            if kind(node) not in MEASURES:
+                pending += [output for output in node.outputs if output not in reached]
+                reached.update(node.outputs)
+    return False
 
 
 def _decides(value: Value) -> bool:

@@ -106,7 +106,7 @@ def test_float16_mask_does_not_set_the_scale():
 
 
 def test_a_small_fault_of_the_runtime_excuses_no_large_one(monkeypatch):
-    def faulty(session, feed, run=Session.run):
+    def faulty(session, feed, *_, run=Session.run):
         given = session.source.model
         fault = 1.0 if b"Neg" in (given if isinstance(given, bytes) else given.read_bytes()) else 1e-3
         return {name: data + fault * session.optimized for name, data in run(session, feed).items()}
@@ -119,7 +119,7 @@ def test_a_small_fault_of_the_runtime_excuses_no_large_one(monkeypatch):
 
 @pytest.mark.parametrize(("fault", "outcome"), [(1.0, "different"), (0.0, "undecided")])
 def test_floats_before_a_flip_decide_with_optimizations_on_too(monkeypatch, fault, outcome):
-    def faulty(session, feed, run=Session.run):
+    def faulty(session, feed, *_, run=Session.run):
         outputs = run(session, feed)
         if session.optimized and b"Neg" in session.source.model:
             return {name: data + (1 if name == "y" else fault) for name, data in outputs.items()}

@@ -19,7 +19,7 @@ from onnxopt.search.converter import Converter
 from onnxopt.search.fp16.convert import HALF, conversion
 from onnxopt.search.fp16.emulation import fence, fences_hold
 from onnxopt.search.fp16.flow import Flow
-from onnxopt.search.fp16.guards import find_guards
+from onnxopt.search.fp16.guards import find_guards, overflowing
 from onnxopt.search.fp16.lab import Lab
 from onnxopt.search.fp16.plan import Plan, Planner
 from onnxopt.search.fp16.regions import findings, regions
@@ -84,7 +84,10 @@ class Half(Converter):
                 lab = Lab(job, flow, Snapshot(job, driver))
                 # A wider margin is worth a few nodes in fp32, but not a failed run.
                 is_wary = not (_has_samples(job) or job.options.require_fp16)
-                plan, error = fit(planner(lab.peaks), lab, job.options.error_budget, is_wary=is_wary)
+                start = planner(lab.peaks)
+                if lab.large_trials and any(lab.emulated_errors(start.plan(), lab.large_trials)):
+                    start = planner(lab.peaks | overflowing(lab.large_peaks))
+                plan, error = fit(start, lab, job.options.error_budget, is_wary=is_wary)
                 return plan, _measured(job, error)
             except RunFailed as reason:
                 failure = str(reason)

@@ -82,6 +82,11 @@ def find_guards(flow: Flow, measured: Mapping[str, float], requested: Collection
     return guards
 
 
+def overflowing(peaks: Mapping[str, float]) -> dict[str, float]:
+    """Those of the peaks that are too close to the end of half."""
+    return {name: peak for name, peak in peaks.items() if peak * _HEADROOM > LARGEST}
+
+
 def _unconvertible(node: Node) -> str | None:
     op, given = kind(node), [(i, value) for i, value in enumerate(node.inputs) if value is not None]
     results = [(i, value) for i, value in enumerate(node.outputs) if value.name]

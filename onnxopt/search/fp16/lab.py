@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 from onnx_ir import Value
 
-from onnxopt.check.compare import Budget
-from onnxopt.check.probes import before_saturation, find_probes, fragility
+from onnxopt.check.probes import find_probes, fragility
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.slots import takes_half
 from onnxopt.graph.values import is_constant, is_float, name_of, size
+from onnxopt.inputs.feeds import are_finite
 from onnxopt.job import Job
 from onnxopt.runtime.loading import probed, runnable
 from onnxopt.runtime.process import Feed, RunFailed, Runnable
@@ -25,14 +25,12 @@ from onnxopt.search.fp16.plan import Plan
 from onnxopt.search.fp16.ranges import RANGES, report_peaks
 from onnxopt.search.snapshot import Snapshot
 
-# Probabilities that are all smaller than this are judged against this, and not against themselves.
-_LEAST_PROBABILITY = 0.01
 # Loading a node takes about as long as computing this many elements.
 _ELEMENTS_PER_NODE = 100_000
 
 
 class Lab:
-    """Raises RunFailed if the model does not run.
+    """Measures the ranges and the errors of plans. Raises RunFailed if the model does not run.
 
     Errors are taken against this very model in fp32, so a fault of another rule is not blamed on half.
     """
@@ -40,17 +38,17 @@ class Lab:
     def __init__(self, job: Job, flow: Flow, start: Snapshot) -> None:
         self._job, self._flow, self._start = job, flow, start
         model, reference = flow.model, job.reference
-        self._feeds = [reference.feed_of(trial) for trial in reference.trials]
+        # On the large inputs, which come last, the outputs only have to stay finite.
+        trials = [*reference.trials, *(case.trial for case in reference.large_cases())]
+        self._feeds, self._ordinary = [reference.feed_of(trial) for trial in trials], len(reference.trials)
         fragile = fragility(model)
-        # A rounding error may flip these, so the floats before them are judged instead.
+        # A rounding error may flip these, so the floats before them are judged too.
         flipping = [
             value for value in model.graph.outputs if value.name in fragile.outputs and not is_float(value)
         ]
         before = flow.backward(dict.fromkeys(flipping, ""), lambda step: not any(map(is_float, step.outputs)))
         self._deciding = {*fragile.deciding, *(name_of(value) for value in before if is_single(value))}
         self._probes = find_probes(model, self._deciding)
-        outputs = [name_of(value) for value in model.graph.outputs if value not in flipping]
-        self._judged = [*outputs, *self._probes.outputs]
         self.trials = range(len(self._feeds))
 
         self._proto = probed(start.file, self._probes)
@@ -61,9 +59,13 @@ class Lab:
         results = self._run(self._runnable(proto), self.trials)
         self._wanted = {tuple(self.trials): results}
         ranges = np.array([result.get(RANGES, ()) for result in results]).reshape(len(results), len(names), 2)
-        # The largest magnitude of each float, over the inputs on which it is finite.
-        peaks = np.where(np.isfinite(ranges[..., 0]), ranges[..., 0], 0).max(axis=0, initial=0)
-        self.peaks: dict[str, float] = dict(zip(names, peaks.tolist(), strict=True))
+        peaks = np.where(np.isfinite(ranges[..., 0]), ranges[..., 0], 0)
+        # The largest magnitude of each float: on the ordinary inputs on which it is finite, and on the large.
+        self.peaks, self.large_peaks = (
+            dict(zip(names, rows.max(axis=0, initial=0).tolist(), strict=True))
+            for rows in np.split(peaks, [self._ordinary])
+        )
+        self.large_trials = self.trials[self._ordinary :]
         fixed = sum(size(value) or 0 for value in flow.readers if is_constant(value))
         fixed += _ELEMENTS_PER_NODE * len(flow.steps)
         # What one run on each input costs, in elements. Unlike a time, it is the same on every machine.
@@ -102,15 +104,14 @@ class Lab:
             results = self._run(model, trials, optimized=optimized)
         except RunFailed:
             return [math.inf] * len(trials)
-        return [self._error(want, got) for want, got in zip(self._wanted[key], results, strict=True)]
+        return [self._error(*each) for each in zip(trials, self._wanted[key], results, strict=True)]
 
-    def _error(self, want: Feed, got: Feed) -> float:
-        errors = [0.0]
-        for name in (name for name in self._judged if name in got):
-            is_saturating = before_saturation(name) in want
-            least = min(1, _LEAST_PROBABILITY * math.sqrt(want[name].size)) if is_saturating else 0
-            errors.append(Budget(math.inf).compare(want[name], got[name], least_scale=least).error)
-        return max(errors)
+    def _error(self, trial: int, want: Feed, got: Feed) -> float:
+        if trial >= self._ordinary:
+            names = self._job.reference.output_names
+            is_lost = are_finite(map(want.get, names)) and not are_finite(map(got.get, names))
+            return math.inf if is_lost else 0.0
+        return self._job.reference.measure.error(want, got, want.keys() - {RANGES})
 
     def _runnable(self, proto: onnx.ModelProto) -> Runnable:
         return Runnable(proto.SerializeToString(), self._start.file.folder)

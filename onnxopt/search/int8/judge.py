@@ -9,16 +9,11 @@ import sys
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from onnxopt.check.compare import SENTINEL, Difference, Tolerance, relative_l2
-from onnxopt.check.probes import before_saturation, find_probes
+from onnxopt.check.probes import before_saturation
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
-from onnxopt.graph.values import Array
 from onnxopt.inputs.feeds import Trial
 from onnxopt.job import Job
 from onnxopt.runtime.loading import runnable
@@ -41,14 +36,10 @@ class Judge:
         names = job.reference.output_names
         # A confident Softmax hides errors that a less clear input would show.
         self._watched = [*names, *map(before_saturation, names)]
-        real = [job.reference.outputs_of(trial) for trial in job.reference.trials if trial.is_real]
-        self._usual_sizes = {
-            name: statistics.median(_size(outputs.get(name)) for outputs in real) for name in self._watched
-        }
 
     def results(self, file: Source, model: Model, trials: Sequence[Trial]) -> Generator[Feed]:
-        """Raises RunFailed if the model does not run."""
-        job, probes = self._job, find_probes(model, ())
+        """The outputs and probes on each trial. Raises RunFailed if the model does not run."""
+        job, probes = self._job, self._job.reference.probes_for(model)
         feed, trials_so_far = job.reference.feed_of, job.reference.trials
         with job.runtime.session(runnable(file, probes), optimized=True, threads=job.options.threads) as run:
             # Seeded noise is the original's only if the inputs come in the same order.
@@ -57,18 +48,8 @@ class Judge:
                 yield replayed.get(id(trial)) or run.run(feed(trial))
 
     def distance(self, wanted: Feed, got: Feed) -> float:
-        """The largest relative error of any output."""
-        names = (name for name in self._watched if name in wanted and name in got)
-        found = (
-            _Distance().compare(wanted[n], got[n], least_scale=self._least_norm(n, wanted)) for n in names
-        )
-        return max(difference.error for difference in found)
-
-    def _least_norm(self, name: str, wanted: Feed) -> float:
-        """Against an output that happens to be near zero, such as silence, any error would be huge."""
-        usual = self._usual_sizes[name] * math.sqrt(getattr(wanted[name], "size", 0))
-        # Probabilities lie between 0 and 1, even where all the samples make them tiny.
-        return max(usual, float(before_saturation(name) in wanted))
+        """The largest relative error of any output, in its worst part and row."""
+        return self._job.reference.measure.error(wanted, got, self._watched)
 
     def score(self, trials: Sequence[Trial], results: Sequence[Feed]) -> Score:
         wanted = [self._job.reference.outputs_of(trial) for trial in trials]
@@ -87,29 +68,6 @@ class Judge:
         except Exception as failure:  # It is the user's code.
             raise BadInput(f"The metric failed with {failure!r}. {_METRIC_FORM}") from failure
         return math.inf if math.isnan(error) else error
-
-
-def _size(data: Any) -> float:
-    """The root of the mean square, of floats."""
-    ordinary = data[_is_ordinary(data)] if isinstance(data, np.ndarray) and data.dtype.kind == "f" else ()
-    return math.sqrt(np.square(ordinary, dtype=np.float64).mean()) if len(ordinary) else 0.0
-
-
-class _Distance(Tolerance):
-    """Relative L2 for floats, and the share of wrong values for labels."""
-
-    def compare_labels(self, want: Array, got: Array) -> Difference:
-        return Difference(np.count_nonzero(want != got) / max(want.size, 1))
-
-    def compare_finite(self, want: Array, got: Array, least_scale: float) -> Difference:
-        ordinary = _is_ordinary(want)
-        if not np.array_equal(ordinary, _is_ordinary(got)):
-            return Difference(math.inf)
-        return Difference(relative_l2(want[ordinary], got[ordinary], least_scale))
-
-
-def _is_ordinary(data: Array) -> Array:
-    return np.abs(data) < np.float32(SENTINEL)
 
 
 def load_metric(given: str | Callable[..., float] | None) -> Callable[..., float] | None:
