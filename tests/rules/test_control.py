@@ -222,10 +222,30 @@ MISFITS = {"one": [1], "zero": [0], "w3": weights(3, 4), "w2": weights(2, 4)}
 INNER = branches("a = MatMul(t, w2)", "b = Add(t, w2)", outputs="q", types=("float[] a", "float[] b"))
 
 
-@pytest.mark.parametrize("idle", ["q = MatMul(t, w2)", "q = Concat<axis=0>(t, x)", INNER])
+@pytest.mark.parametrize(
+    "idle",
+    [
+        "q = MatMul(t, w2)",
+        "q = com.microsoft.FusedMatMul(t, w2)",
+        "q = Concat<axis=0>(t, x)",
+        "z = Sub(e, e)  d = Div(w, z)  f = Cast<to=1>(d)  q = Mul(x, f)",
+        INNER,
+    ],
+)
 def test_a_branch_that_cannot_take_the_proven_dims_goes(idle):
     nodes = TRIMMED + branches("p = MatMul(t, w3)", idle)
-    flow(nodes, sizes=[{"N": 2, "c": True}], becomes=["Slice", "MatMul"], **MISFITS)
+    flow(
+        nodes,
+        sizes=[{"N": 2, "c": True}],
+        becomes=["Slice", "MatMul"],
+        domains={"com.microsoft": 1},
+        **MISFITS,
+    )
+
+
+def test_an_idle_branch_loses_a_declaration_that_the_proven_dims_contradict():
+    nodes = TRIMMED + branches("p = MatMul(t, w3)", "q = Relu(t)", types=("float[N,4] p", "float[N,4] q"))
+    flow(nodes, sizes=[{"N": 2, "c": True}], becomes=["Slice", "If"], **MISFITS)
 
 
 def test_proven_dims_are_not_declared_to_a_branch_that_cannot_take_them():

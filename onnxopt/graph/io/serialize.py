@@ -11,7 +11,7 @@ from onnx_ir import Value
 from onnxopt.graph.collector import rarely_collecting
 from onnxopt.graph.marks import MISFIT
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import nested
+from onnxopt.graph.nodes import nested, subgraphs
 from onnxopt.graph.protos import graphs
 from onnxopt.graph.values import dims, is_tensor
 
@@ -78,6 +78,18 @@ def _declare_shapes(model: Model) -> None:
             if proven is not None and is_tensor(value) and not value.is_graph_output():
                 stated = (dim if isinstance(dim, int) else labels.get(dim) for dim in proven)
                 value.shape = ir.Shape(stated) if is_told else None
+        for value in (value for body in subgraphs(node) for value in body.outputs):
+            if not value.is_graph_input() and _is_misdeclared(value):
+                value.shape = None
+
+
+def _is_misdeclared(value: Value) -> bool:
+    """Whether the declared dims contradict the proven ones, as those of an idle branch's result may."""
+    proven, stated = dims(value), value.shape
+    if proven is None or stated is None:
+        return False
+    numbers = (pair for pair in zip(proven, stated, strict=False) if all(isinstance(n, int) for n in pair))
+    return len(proven) != len(stated) or any(a != b for a, b in numbers)
 
 
 def _list_initializers_as_inputs(proto: onnx.ModelProto) -> None:

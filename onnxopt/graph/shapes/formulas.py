@@ -12,7 +12,7 @@ from onnx_ir import Node
 from onnxopt.graph.equation import einsum_labels
 from onnxopt.graph.nodes import DYNAMIC, given_inputs, input_at, kind, operand, symbolic_operand
 from onnxopt.graph.ops import BROADCASTING, CONVOLUTIONS, POOLS, UNARY
-from onnxopt.graph.shapes.facts import Partial
+from onnxopt.graph.shapes.facts import Misfit, Partial
 from onnxopt.graph.shapes.symbols import (
     Dim,
     Symbolic,
@@ -69,6 +69,9 @@ def product_dims(a: Sequence[Dim] | None, b: Sequence[Dim] | None) -> Partial:
     """Those of MatMul(a, b)."""
     if not a or not b:
         return None
+    depths = (a[-1], b[max(len(b) - 2, 0)])
+    if all(isinstance(depth, int) for depth in depths) and depths[0] != depths[1]:
+        raise Misfit
     return [*(broadcast_dims([a[:-2], b[:-2]]) or ()), *a[-2:-1], *(b[-1:] if len(b) > 1 else ())]
 
 
@@ -79,6 +82,8 @@ def _same(node: Node, source: Dims) -> Partial:
 
 @_formula(*BROADCASTING - {"PRelu"})
 def _broadcasting(node: Node, source: Dims) -> Partial:
+    if kind(node) in ("Div", "Mod") and 0 in (elements(node.inputs[1]) or ()):
+        raise Misfit  # Only integers have elements.
     return broadcast_dims(map(dims, given_inputs(node)))
 
 
@@ -163,6 +168,9 @@ def _split(node: Node, source: Dims) -> list[Partial]:
 
 @_formula("Slice")
 def _slice(node: Node, source: Dims) -> Partial:
+    axes = operand(node, "axes")
+    if isinstance(axes, list) and not all(-len(source) <= axis < len(source) for axis in axes):
+        raise Misfit
     cuts = slices(node)
     if cuts is None:
         return [None] * len(source)

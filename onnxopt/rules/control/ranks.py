@@ -14,10 +14,13 @@ from onnxopt.rules.control.copies import Copier
 from onnxopt.rules.control.inlining import BRANCHES, inlined
 
 _LOOKAHEAD = 64
+_GEMMS = ("Gemm", "com.microsoft.FusedGemm")
 # The ops whose kernels reject all dims that ONNX's inference rejects.
 _STRICT = BROADCASTING | CONVOLUTIONS | POOLS | REDUCTIONS | SOFTMAXES | RECURRENT | {"Expand"}
 _STRICT |= {"ConvTranspose", "DepthToSpace", "Flatten", "Gather", "LayerNormalization", "Reshape", "Split"}
 _STRICT |= {"MatMul", "MatMulInteger", "QLinearMatMul", "SpaceToDepth", "Squeeze", "TopK", "Transpose"}
+_STRICT |= {"com.microsoft.DynamicQuantizeMatMul", "com.microsoft.FusedMatMul", "com.microsoft.QGemm"}
+_STRICT |= {"com.microsoft.MatMulIntegerToFloat"}
 _FIXED_RANKS = {"GRU": 3, "LSTM": 3, "RNN": 3, "Gemm": 2, "DepthToSpace": 4, "SpaceToDepth": 4}
 
 
@@ -64,7 +67,7 @@ def _is_rejected(node: Node) -> bool:
         return False
     if kind(node) == "Concat":
         return all(0 not in (dims(value) or ()) for value in node.inputs)
-    return rank(node.inputs[0]) != 1 if kind(node) == "Gemm" else kind(node) in _STRICT
+    return rank(node.inputs[0]) != 1 if kind(node) in _GEMMS else kind(node) in _STRICT
 
 
 def _fails_later(g: Builder, node: Node, body: Graph) -> bool:
