@@ -38,6 +38,7 @@ def ops_as_loaded(proto, folder):
     """The ops that ONNX Runtime has left after its fusions."""
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.log_severity_level = 3
     options.optimized_model_filepath = str(folder / "loaded.onnx")
     ort.InferenceSession(proto.SerializeToString(), options)
     return [node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node]
@@ -46,11 +47,11 @@ def ops_as_loaded(proto, folder):
 @pytest.mark.parametrize("body", [*ERF.values(), *TANH.values()])
 def test_gelu(body, tmp_path):
     recognized(body, opset=20, becomes=["Gelu"])
-    # The runtime fuses the tanh form only behind another node.
-    text = f"(float[N,4,8] given) => (float[N,4,8] y) {{ x = Abs(given)  {body} }}"
+    # The runtime fuses the tanh form only where it is no output of the graph.
+    text = f"(float[N,4,8] x) => (float[N,4,8] z) {{ {body}  z = Abs(y) }}"
     result = check(text, options=ORT, **NUMBERS)
     assert not any(node.domain for node in result.proto.graph.node)
-    assert ops_as_loaded(result.proto, tmp_path) == ["Abs", "FastGelu" if "Tanh" in body else "Gelu"]
+    assert ops_as_loaded(result.proto, tmp_path) == ["FastGelu" if "Tanh" in body else "Gelu", "Abs"]
 
 
 @pytest.mark.parametrize("opset", [11, 17, 20])
