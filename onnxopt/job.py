@@ -25,8 +25,8 @@ from onnxopt.rewrite import Rule
 from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.loading import runnable
-from onnxopt.runtime.memory import peak_megabytes
-from onnxopt.runtime.process import Feed, Runnable, Runtime
+from onnxopt.runtime.process import Feed, Runtime
+from onnxopt.runtime.timer import Entrant, Timer
 
 # Is told what is being worked on, in a few words.
 Progress: TypeAlias = Callable[[str], None]
@@ -34,6 +34,8 @@ Progress: TypeAlias = Callable[[str], None]
 
 @dataclass
 class Job:
+    """One model and its options, with the runtime, the timer and the reference that all steps use."""
+
     source: Source
     options: Options
     rules: Sequence[Rule]
@@ -41,6 +43,12 @@ class Job:
     # A folder for the models that are only run.
     scratch: Path
     progress: Progress = lambda _: None
+    # Makes the timer, from the runtime and the threads.
+    make_timer: Callable[[Runtime, int | None], Timer] = Timer
+
+    @functools.cached_property
+    def timer(self) -> Timer:
+        return self.make_timer(self.runtime, self.options.threads)
 
     @functools.cached_property
     def conversions(self) -> list[Conversion]:
@@ -102,7 +110,7 @@ class Job:
         # With one row, nothing repeats, and --broadcast has nothing to save.
         samples, needs_batch = self._samples(model), bool(self.options.broadcast)
         # Only our own exact rewrites are sure to keep the inner values.
-        looks_inside = bool(self.rules) and self.options.precision_spec.is_exact
+        looks_inside = self.options.verify and bool(self.rules) and self.options.precision_spec.is_exact
         return Reference(
             self.runtime,
             self._original_file,
@@ -116,7 +124,7 @@ class Job:
 
     @functools.cached_property
     def _original_file(self) -> Source:
-        """The original is loaded several times, and a large proto takes seconds to serialize."""
+        """The original as a file. It is loaded several times, and a large proto is slow to serialize."""
         given, contents = self.source.given, self.source.contents
         if isinstance(given, Path) or contents.has_external_data or contents.stored_bytes >= INLINE_LIMIT:
             return self.source
@@ -124,7 +132,7 @@ class Job:
         path.write_bytes(given.SerializeToString())
         return Source(path)
 
-    def entrants(self, result: Source) -> list[tuple[Runnable, Feed]]:
+    def entrants(self, result: Source) -> list[Entrant]:
         """The original and a result, each with the input that it is timed on."""
         trial = self.reference.trials[0]
         return [
@@ -134,10 +142,7 @@ class Job:
 
     @functools.cached_property
     def original_peak_megabytes(self) -> float:
-        feed = self.reference.trials[0].feed
-        return peak_megabytes(
-            runnable(self._original_file), feed, self.options.threads, self.runtime.libraries
-        )
+        return self.timer.peak_megabytes((runnable(self._original_file), self.reference.trials[0].feed))
 
 
 def _chain(steps: Sequence[Callable[[Feed], Feed]]) -> Callable[[Feed], Feed]:

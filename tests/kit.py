@@ -1,6 +1,7 @@
 """Tests show their graph in ONNX text. `check` rewrites it with the proof off, and judges the result."""
 
 import atexit
+import contextlib
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
 
+from onnxopt.api.optimizing import _prove
 from onnxopt.engine.pipeline import Pipeline
 from onnxopt.graph.io.serialize import serialize
 from onnxopt.graph.io.source import Source
@@ -21,6 +23,9 @@ from onnxopt.rewrite import Stage
 from onnxopt.rewrite.journal import Journal
 from onnxopt.rules import catalog, select
 from onnxopt.runtime.process import Runtime
+from onnxopt.runtime.profile import NodeTime
+from onnxopt.runtime.timer import Timer
+from onnxopt.runtime.timing import Race
 
 RUNTIME = Runtime()
 atexit.register(RUNTIME.stop)
@@ -139,18 +144,60 @@ class Rewritten:
         return helper.get_node_attr_value(self.node(op_type), name)
 
 
-def rewrite(proto, *, choose=None, **options):
-    """Run the pipeline, with no tuning and no proof. `choose` forces choices: {rule: variant, or ""}."""
+class FakeTimer(Timer):
+    """Makes each time up with `seconds_of(the model's bytes, its input, whether it is a cut-out region)`.
+
+    Its clock moves by the time that each race was given, and by nothing else.
+    """
+
+    def __init__(self, seconds_of=lambda *_: 1e-3, megabytes_of=lambda _: 10):
+        super().__init__(RUNTIME, threads=1)
+        self.seconds_of, self.megabytes_of = seconds_of, megabytes_of
+        self.clock, self.regions_timed = 0.0, 0
+
+    def now(self):
+        return self.clock
+
+    def race(self, entrants, *, seconds=0, outputs=False, **_):
+        self.clock += seconds
+        self.regions_timed += outputs
+        results = super().race(entrants, seconds=0, rounds=(1, 1), outputs=True).outputs if outputs else []
+        times = [self.seconds_of(bytes_of(runnable), feed, outputs) for runnable, feed in entrants]
+        return Race([times] * 7, [0] * len(entrants), results)
+
+    def profile(self, entrant, runs=3):
+        runnable, feed = entrant
+        return [NodeTime("all", "Conv", 1000 * self.seconds_of(bytes_of(runnable), feed, True), [])]
+
+    def peak_megabytes(self, entrant):
+        return self.megabytes_of(bytes_of(entrant[0]))
+
+
+def bytes_of(runnable):
+    return runnable.model.read_bytes() if isinstance(runnable.model, Path) else runnable.model
+
+
+@contextlib.contextmanager
+def _job(proto, rules, timer, options):
     settings = Options(**{"tune": 0, **options})
-    rules = select(catalog(), settings.only, settings.skip)
+    rules = select(rules, settings.only, settings.skip)
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job(
-            Source(proto),
-            settings,
-            [r for r in rules if not (choose and r.stage is Stage.FUSE)],
-            RUNTIME,
-            Path(scratch),
+        yield Job(
+            Source(proto), settings, rules, RUNTIME, Path(scratch), make_timer=lambda *_: timer or FakeTimer()
         )
+
+
+def optimize(proto, *, rules=None, timer=None, **options):
+    """The model and the report of a whole run, with its proof, on made-up times."""
+    with _job(proto, catalog() if rules is None else rules, timer, options) as job:
+        result, report = _prove(job)
+        return serialize(result.model), report
+
+
+def rewrite(proto, *, choose=None, timer=None, **options):
+    """Run the pipeline, with no tuning and no proof. `choose` forces choices: {rule: variant, or ""}."""
+    with _job(proto, catalog(), timer, options) as job:
+        job.rules = [rule for rule in job.rules if not (choose and rule.stage is Stage.FUSE)]
         driver = Pipeline(job).run(job.converted(job.load()))
         if choose:
             driver.run(Stage.CHOICE, choose=lambda site: choose.get(site.rule.name))

@@ -54,7 +54,7 @@ def inspect(
     progress: Progress = silently,
 ) -> Inspection:
     """Describe a model, and what `optimize` would try on it."""
-    options = Options(samples=samples, shapes=shapes or {}, target=target, tune=0)
+    options = Options(samples=samples, shapes=shapes or {}, target=target, tune=0, verify=False)
     with open_job(model, options, custom_ops, progress, catalog()) as job:
         progress("Loading")
         loaded, flops, sizes = job.load(), None, None

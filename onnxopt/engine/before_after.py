@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from onnxopt.engine.proof import Attempt
 from onnxopt.errors import CheckFailed
 from onnxopt.job import Job
 from onnxopt.report.data import Memory, Profile, Timing, by_op
-from onnxopt.runtime.memory import peak_megabytes
-from onnxopt.runtime.process import Feed, RunFailed, Runnable
-from onnxopt.runtime.profile import profile
-from onnxopt.runtime.timing import Race, race
+from onnxopt.runtime.process import RunFailed
+from onnxopt.runtime.timer import Entrant
+from onnxopt.runtime.timing import SESSIONS, Race
+from onnxopt.search.variants import Variant
 
 _PROFILE_MILLISECONDS = 500
 _MOST_RUNS = 15
@@ -20,28 +19,27 @@ _MOST_EVENTS = 20_000
 
 
 @dataclass
-class Contest:
-    """For two models that have been timed, and so are known to run."""
+class BeforeAfter:
+    """Measures the original and the result. Both have been timed, and so are known to run."""
 
     job: Job
-    attempt: Attempt
+    result: Variant
 
     @functools.cached_property
-    def _entrants(self) -> list[tuple[Runnable, Feed]]:
-        return self.job.entrants(self.attempt.file)
+    def _entrants(self) -> list[Entrant]:
+        return self.job.entrants(self.result.file)
 
     def race(self) -> Race:
         self.job.progress("Timing again, for --min-speedup")
         try:
-            return race(self.job.runtime, self._entrants, self.job.options.threads)
+            return self.job.timer.race(self._entrants, sessions=SESSIONS)
         except RunFailed as failure:
             raise CheckFailed(f"The timing for --min-speedup failed: {failure}. Run it again.") from None
 
     def memory(self) -> Memory | None:
         self.job.progress("Measuring memory")
-        threads, libraries = self.job.options.threads, self.job.runtime.libraries
         try:
-            peaks = self.job.original_peak_megabytes, peak_megabytes(*self._entrants[1], threads, libraries)
+            peaks = self.job.original_peak_megabytes, self.job.timer.peak_megabytes(self._entrants[1])
         except RunFailed:
             return None
         return Memory(*peaks) if any(peaks) else None
@@ -51,14 +49,17 @@ class Contest:
         latencies = timing.before_ms.median, timing.after_ms.median
         try:
             return Profile(
-                *(self._split(ms, *each, nodes) for ms, each in zip(latencies, self._entrants, strict=True))
+                *(self._split(ms, each, nodes) for ms, each in zip(latencies, self._entrants, strict=True))
             )
         except RunFailed:
             return None
 
-    def _split(self, milliseconds: float, model: Runnable, feed: Feed, nodes: int) -> dict[str, float]:
-        """The profiler slows each op and does not run the models in turns, so only its shares are used."""
+    def _split(self, milliseconds: float, entrant: Entrant, nodes: int) -> dict[str, float]:
+        """The latency, divided among the ops by their shares of a profile. The profiler slows each op."""
         runs = min(_MOST_RUNS, _MOST_EVENTS // (nodes + 1), max(3, int(_PROFILE_MILLISECONDS / milliseconds)))
-        times = by_op(profile(self.job.runtime, model, feed, self.job.options.threads, max(1, runs)))
+        times = by_op(self.job.timer.profile(entrant, max(1, runs)))
         total = sum(times.values()) or 1.0
         return {op: milliseconds * time / total for op, time in times.items()}
+
+
+Contest = BeforeAfter

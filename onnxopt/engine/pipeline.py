@@ -2,29 +2,52 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
 
+from onnxopt.errors import BadInput
 from onnxopt.graph.model import Model
 from onnxopt.job import Job
+from onnxopt.report.stored_plan import read_plan
 from onnxopt.rewrite import Stage
 from onnxopt.rewrite.driver import Driver, Inspector
-from onnxopt.search.choices.passes import fuse
-from onnxopt.search.choices.plan import Tuning
+from onnxopt.rewrite.journal import Finding
 from onnxopt.search.choices.tuner import Tuner
 from onnxopt.search.converters import converter_for
+from onnxopt.search.fingerprint import fingerprint
+from onnxopt.search.passes import fuse
+from onnxopt.search.plan import Plan
+from onnxopt.text import counted, some
 
 
 class Pipeline:
-    """Measures on its first run and remembers, so that each later run gives the same journal."""
+    """Runs the stages in order. It measures in its first run only, so that later runs give the same journal.
+
+    Raises BadInput if the plan that the options name is damaged, or was made for another model.
+    """
 
     def __init__(self, job: Job) -> None:
-        self.job = job
-        self.converter = converter_for(job)
-        self._tuner = Tuner(job)
+        self.job, options = job, job.options
+        self._stored = None
+        if options.plan is not None:
+            self._stored = read_plan(Path(options.plan), self._fingerprint, options.precision)
+        self._tuner = Tuner(job, self._stored)
+        self.converter = converter_for(job, self._tuner, self._stored)
+        self._carried_out = Plan()
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint(self.job.source.contents.proto)
 
     @property
-    def tuning(self) -> Tuning | None:
-        return self._tuner.tuning
+    def tuning(self) -> Plan | None:
+        """The decisions that the last whole run carried out. None if the options leave nothing to decide."""
+        options = self.job.options
+        if options.precision_spec.is_exact and not options.target_spec.runs(Stage.CHOICE):
+            return None
+        return replace(self._carried_out, fingerprint=self._fingerprint, seconds=self._tuner.seconds)
 
     def run(
         self,
@@ -41,9 +64,29 @@ class Pipeline:
         driver.run(Stage.SIMPLIFY, Stage.RESTRUCTURE)
         if target.runs(Stage.RUNTIME):
             driver.run(Stage.SIMPLIFY, Stage.RUNTIME)
-        self.converter.convert(driver)
+        plan = self.converter.convert(driver) or Plan()
         if target.runs(Stage.CHOICE):
-            self._tuner.choose(driver)
+            plan = replace(plan, decisions=self._tuner.choose(driver))
         if target.runs(Stage.FUSE):
             fuse(driver)
+        if limit is None:
+            self._carried_out = plan
+            if self._stored is not None:
+                self._account_for(self._stored, driver)
         return driver
+
+    def _account_for(self, stored: Plan, driver: Driver) -> None:
+        """Name the stored decisions that were not carried out, and refuse a plan of which none was."""
+        wanted, done = stored.changes(), set(self._carried_out.changes())
+        if not (missing := [change for change in wanted if change not in done]):
+            return
+        if len(missing) == len(wanted) and not driver.denied:
+            raise BadInput(
+                f"Nothing that {self.job.options.plan} chose applies to this model, with these options: "
+                f"{some(missing)}. Run without --plan to decide again."
+            )
+        text = (
+            f"Of the plan's {counted(len(wanted), 'decision')}, {len(missing):,} could not be applied: "
+            f"{some(missing)}. A run without --plan may gain more."
+        )
+        driver.journal.tell(Finding("plan", "not applied", text, {"decisions": missing}, is_headline=True))

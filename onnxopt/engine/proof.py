@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -13,18 +12,17 @@ from onnxopt.check.trace import Trace
 from onnxopt.engine.pipeline import Pipeline
 from onnxopt.errors import CheckFailed
 from onnxopt.graph.calls import draws_noise, runs_unknown_op
-from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.inputs.feeds import Trial
 from onnxopt.job import Job
 from onnxopt.report.data import Check, Rollback, Timing
 from onnxopt.rewrite import Declined, Patch, Stage
-from onnxopt.rewrite.driver import Driver
-from onnxopt.rewrite.journal import Journal, Rewrite
+from onnxopt.rewrite.journal import Rewrite
 from onnxopt.rewrite.site import Site
 from onnxopt.runtime.process import RunFailed
 from onnxopt.runtime.support import require_valid
-from onnxopt.runtime.timing import Race, outcome, race
+from onnxopt.runtime.timing import SESSIONS, Race, outcome
+from onnxopt.search.variants import Variant
 
 # A rule that was wrong this often is not trusted anywhere in the model.
 _STRIKES = 2
@@ -32,31 +30,22 @@ _STRIKES = 2
 _LEAST_LOSS = 0.04
 _LEAST_LOSS_MILLISECONDS = 0.02
 
-
-class Attempt:
-    """A rewritten model, and its file for the runtime to load."""
-
-    def __init__(self, job: Job, driver: Driver) -> None:
-        self.model: Model = driver.model
-        self.journal: Journal = driver.journal
-        self._job = job
-
-    @functools.cached_property
-    def file(self) -> Source:
-        return self._job.on_disk(self.model)
+Attempt = Variant
 
 
 @dataclass(frozen=True)
 class _ByRegion:
     """A run in which each rewrite was checked on its own."""
 
-    attempt: Attempt
+    attempt: Variant
     regions: RegionCheck
     trial: Trial | None
 
 
 @dataclass
 class Proof:
+    """Runs the pipeline until its result passes the check and is no slower, denying the guilty rewrites."""
+
     pipeline: Pipeline
     rollbacks: list[Rollback] = field(default_factory=list)
     _denied: set[str] = field(default_factory=set)
@@ -66,10 +55,10 @@ class Proof:
     def job(self) -> Job:
         return self.pipeline.job
 
-    def run(self, model: Model) -> tuple[Attempt, Check, Timing | None]:
+    def run(self, model: Model) -> tuple[Variant, Check, Timing | None]:
         """Rewrite a model that `job.converted` gave, and prove the result unless the options say not to."""
         if not self.job.options.verify:
-            return Attempt(self.job, self.pipeline.run(model)), Check.skipped(), None
+            return Variant(self.job, self.pipeline.run(model)), Check.skipped(), None
         attempt = self._first_attempt(model)
         while True:
             attempt, check = self._make_right(attempt)
@@ -92,14 +81,14 @@ class Proof:
             )
             attempt = self._redo()
 
-    def _first_attempt(self, model: Model) -> Attempt:
-        """Random numbers mostly leave the check undecided, and to foresee that saves a second run."""
+    def _first_attempt(self, model: Model) -> Variant:
+        """The first result. With random ops it is checked by region at once, which saves a second run."""
         if not self.job.options.precision_spec.is_exact or not draws_noise(model, model.graph):
-            return Attempt(self.job, self.pipeline.run(model))
+            return Variant(self.job, self.pipeline.run(model))
         self._foreseen = self._by_region(model, self.job.reference.trials[:2])
         return self._redo() if self.rollbacks else self._foreseen.attempt
 
-    def _make_right(self, attempt: Attempt) -> tuple[Attempt, Check]:
+    def _make_right(self, attempt: Variant) -> tuple[Variant, Check]:
         if self.job.reference.failure is not None:
             original = self.job.load()
             # Behind an unknown op no type can be inferred, which says nothing against the model.
@@ -119,7 +108,7 @@ class Proof:
                 return run.attempt, Check.of(verdict, run.regions)
             attempt = self._redo()
 
-    def _pass_end_to_end(self, attempt: Attempt) -> tuple[Attempt, Verdict]:
+    def _pass_end_to_end(self, attempt: Variant) -> tuple[Variant, Verdict]:
         while (verdict := self._verdict(attempt)).failed:
             self.job.progress("Finding the rewrite that broke it")
             guilty = self._bisect(attempt, lambda prefix: self._verdict(prefix).failed)
@@ -131,7 +120,7 @@ class Proof:
             attempt = self._redo()
         return attempt, verdict
 
-    def _verdict(self, attempt: Attempt) -> Verdict:
+    def _verdict(self, attempt: Variant) -> Verdict:
         self.job.progress("Checking the outputs")
         if self.job.reference.failure is not None:
             return self.job.reference.check_loading(attempt.file)
@@ -150,37 +139,37 @@ class Proof:
             self._roll_back(site.id, site.rule.name, problem)
             return Declined(f"it failed its check: {problem}")
 
-        attempt = Attempt(self.job, self.pipeline.run(model, denied=self._denied, inspector=inspect))
+        attempt = Variant(self.job, self.pipeline.run(model, denied=self._denied, inspector=inspect))
         return _ByRegion(attempt, regions, trial)
 
-    def _redo(self, limit: int | None = None) -> Attempt:
+    def _redo(self, limit: int | None = None) -> Variant:
         model = self.job.converted(self.job.load())
-        return Attempt(self.job, self.pipeline.run(model, denied=self._denied, limit=limit))
+        return Variant(self.job, self.pipeline.run(model, denied=self._denied, limit=limit))
 
-    def _bisect(self, attempt: Attempt, is_bad: Callable[[Attempt], bool]) -> Rewrite | None:
+    def _bisect(self, attempt: Variant, is_bad: Callable[[Variant], bool]) -> Rewrite | None:
         """The rewrite with which the model turns bad, or None if it is bad with none."""
         rewrites = attempt.journal.rewrites
         count = bisect.bisect_left(range(len(rewrites)), True, key=lambda limit: is_bad(self._redo(limit)))
         return rewrites[count - 1] if count else None
 
     def _roll_back(self, patch_id: str, rule: str, reason: str) -> None:
-        """Later rewrites build on earlier ones, so one is taken out by denying it in a new run."""
+        """Deny a rewrite in all later runs. It cannot be undone in place, as later ones build on it."""
         self._denied.add(patch_id)
         if sum(rollback.rule == rule for rollback in self.rollbacks) + 1 >= _STRIKES:
             self._denied.add(rule)
         self.rollbacks.append(Rollback(patch_id, rule, reason, whole_rule=rule in self._denied))
 
-    def _race(self, attempt: Attempt) -> Race | None:
+    def _race(self, attempt: Variant) -> Race | None:
         if not self.job.reference.trials:
             return None
         entrants = self.job.entrants(attempt.file)
         try:
-            return race(self.job.runtime, entrants, self.job.options.threads)
+            return self.job.timer.race(entrants, sessions=SESSIONS)
         except RunFailed:
             return None
 
-    def _is_slower(self, attempt: Attempt, times: Race | None) -> bool:
-        """A loss counts once it is seen again, in fresh sessions."""
+    def _is_slower(self, attempt: Variant, times: Race | None) -> bool:
+        """Whether the times show a loss that is seen again in fresh sessions."""
         return _shows_loss(times) and _shows_loss(self._race(attempt))
 
 

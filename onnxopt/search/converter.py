@@ -1,3 +1,5 @@
+"""The interface of the stage that narrows a model's numbers."""
+
 from __future__ import annotations
 
 from onnxopt.check.compare import Tolerance
@@ -6,16 +8,21 @@ from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.job import Job
 from onnxopt.rewrite.driver import Driver
+from onnxopt.search.plan import Plan
 
 
 class Converter:
-    """fp32: the numbers stay as they are. One object serves every run of a job, so it can remember."""
+    """The converter for fp32, which leaves the numbers as they are, and the base of the others.
+
+    One object serves every run of a job, so that it can remember what it has measured.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job
 
-    def convert(self, driver: Driver) -> None:
-        """Narrow the numbers of the driver's model, through patches."""
+    def convert(self, driver: Driver) -> Plan | None:
+        """Narrow the numbers of the driver's model through patches, and return what was narrowed."""
+        return Plan()
 
     def check(self, file: Source, model: Model) -> Verdict:
         """Judge a finished model against the original."""

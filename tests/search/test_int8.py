@@ -1,51 +1,39 @@
 """`--precision int8` from end to end. With `tune=0` no clock takes part in a choice."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
 
-import onnxopt
 from onnxopt.check.compare import relative_l2
-from onnxopt.errors import BadInput, CheckFailed
-from onnxopt.runtime.timing import Estimate
+from onnxopt.errors import BadInput
+from onnxopt.runtime.timer import Timer
+from onnxopt.search.choices.search import ChoiceSearch
 from onnxopt.search.int8 import search
 from onnxopt.search.int8.costs import Costs
 from onnxopt.search.int8.unit import Form
-from tests.kit import feed_for, model, rewrite, run, weights
+from tests import kit
+from tests.kit import FakeTimer, feed_for, model, rewrite, run, weights
+from tests.search.networks import long_kernels, mlp, residual, samples
 
-SIZES = {"N": 2, "T": 24}
-
-
-def mlp(opset=17):
-    return model(
-        "(float[N,T,96] x) => (float[N,T,96] y) { a = MatMul(x, w) b = Add(a, c) r = Relu(b) y = MatMul(r, v) }",
-        opset=opset, w=weights(96, 128), c=weights(128), v=weights(128, 96),
-    )  # fmt: skip
+INT8_OPS = (b"MatMulIntegerToFloat", b"MatMulNBits", b"QLinearConv", b"DequantizeLinear")
 
 
-def residual(opset=17):
-    return model(
-        """(float[N,64,8,8] x) => (float[N,64,4,4] y) {
-            a = Conv<pads=[1,1,1,1]>(x, u, b)  r = Relu(a)  c = Conv<pads=[1,1,1,1]>(r, v)  s = Add(c, x)  t = Relu(s)
-            p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(t)  y = Conv<pads=[1,1,1,1]>(p, w) }""",
-        opset=opset, b=weights(64), **{name: weights(64, 64, 3, 3, scale=0.05, seed=i) for i, name in enumerate("uvw")},
-    )  # fmt: skip
-
-
-def samples(proto, count=8, start=0, gain=1):
-    feeds = (feed_for(proto, SIZES, seed) for seed in range(start, start + count))
-    return [{name: (data * gain).astype(data.dtype) for name, data in feed.items()} for feed in feeds]
+def timer(share=0.5):
+    """Any model with int8 in it takes this share of the time of one without."""
+    return FakeTimer(lambda content, *_: 0.01 * (share if any(op in content for op in INT8_OPS) else 1))
 
 
 def quantize(proto, **options):
-    after = rewrite(proto, **{"precision": "int8", "samples": samples(proto), **options})
+    after = rewrite(proto, **{"precision": "int8", "samples": samples(proto), "timer": timer(), **options})
     onnx.checker.check_model(after.proto, full_check=True)
     return after
 
 
 def optimize(proto, **options):
-    return onnxopt.optimize(
-        proto, **{"precision": "int8", "samples": samples(proto), "tune": 0, "threads": 1, **options}
+    return kit.optimize(
+        proto, **{"precision": "int8", "samples": samples(proto), "timer": timer(), **options}
     )
 
 
@@ -61,11 +49,6 @@ def said(after, topic):
 
 def forms(after):
     return {name: finding.data["form"] for name, finding in said(after, "int8 layer").items()}
-
-
-@pytest.fixture(autouse=True)
-def steady_clock(monkeypatch):
-    monkeypatch.setattr(search.Search, "_speedup", lambda *_: Estimate(2.0, 1.9, 2.1))
 
 
 @pytest.fixture
@@ -226,36 +209,113 @@ def test_a_budget_that_allows_nothing_is_told():
     assert "allows nothing" in said(after, "int8")["result"].text
 
 
-def test_nothing_slower_than_fp32_is_returned(monkeypatch):
-    monkeypatch.setattr(search.Search, "_speedup", lambda *_: Estimate(0.9, 0.8, 0.95))
-    monkeypatch.setattr(search, "measured_costs", lambda _, found: search.estimated_costs(found))
-    assert set(forms(quantize(mlp(), tune=5)).values()) == {"fp32"}
+@pytest.mark.parametrize("is_faster_alone", [False, True])
+def test_nothing_slower_than_fp32_is_returned(is_faster_alone):
+    fast, slow = timer(), timer(1.1)
+    mixed = FakeTimer(lambda *seen: (fast if is_faster_alone and seen[2] else slow).seconds_of(*seen))
+    _, report = optimize(mlp(), tune=5, timer=mixed, verify=False)
+    assert report.tuning.converted == 0 and "MatMul" in report.after.ops
+    assert any("int8 does not make it faster" in finding.text for finding in report.findings)
+
+
+@pytest.mark.parametrize(("make", "layers"), [(mlp, {"a", "y"}), (residual, {"a", "c", "y"})])
+def test_a_timed_search_quantizes_inside_the_budget(make, layers):
+    result, report = optimize(before := make(), tune=60, max_error=0.08, timer=(counting := timer()))
+    assert set(report.tuning.int8) == layers and report.tuning.converted == len(layers)
+    assert not {"MatMul", "Conv", "com.microsoft.FusedConv"} & set(report.after.ops)
+    assert not report.rollbacks and not report.faults and counting.now() > 0
+    assert 1e-3 < unseen_error(before, result) < 0.08
+
+
+def test_the_real_timer_gives_a_gain_for_each_form(monkeypatch):
+    found = []
+    monkeypatch.setattr(search.Int8Search, "best", lambda self: found.extend(self.costs.gains.items()))
+    for make in mlp, residual:
+        quantize(make(), tune=1, timer=Timer(kit.RUNTIME, 1), skip=["conv"])
+    assert len(found) == 5 and all(list(gains) == list(unit.forms) for unit, gains in found)
+
+
+def test_the_choices_that_int8_was_timed_with_are_kept_and_made_once():
+    raced = []
+
+    def seconds_of(content, feed, is_region):
+        is_fast, is_int8 = b"GatherElements" in content, b"QLinearConv" in content
+        raced.extend([] if is_region else [(is_fast, is_int8)])
+        return 0.01 * (0.5 if is_fast else 1) * (0.1 if is_int8 else 1)
+
+    options = {"tune": 60, "keep_fp32": ["a"], "max_error": 0.08, "verify": False}
+    _, report = optimize(long_kernels(), timer=FakeTimer(seconds_of), **options)
+    fast = {each.node: each for each in report.tuning.decisions if each.rule == "fast_convolution"}
+    assert report.tuning.int8 == {"y": "static"} and fast["a"].chosen and not fast["y"].chosen
+    assert {"GatherElements", "QLinearConv"} <= set(report.after.ops)
+    # Once int8 has been tried, no model runs without the choice.
+    assert all(is_fast for is_fast, _ in raced[raced.index((True, True)) :])
 
 
 @pytest.mark.parametrize("make", [mlp, residual])
-def test_a_timed_search_keeps_the_promise(monkeypatch, make):
-    monkeypatch.undo()
-    result, report = optimize(before := make(), tune=1, max_error=0.08)
-    assert not report.rollbacks and not report.faults
-    assert unseen_error(before, result) < 0.08
+def test_the_searches_share_the_time_for_tuning(monkeypatch, make):
+    spans = []
+    for searcher in ChoiceSearch, search.Int8Search:
+
+        def spend_it_all(self, *arguments, start=searcher.__init__):
+            start(self, *arguments)
+            clock.clock += max(0, (deadline := arguments[-1]).seconds_left)
+            spans.append(deadline.start + deadline.seconds)
+
+        monkeypatch.setattr(searcher, "__init__", spend_it_all)
+    optimize(make(), tune=1000, timer=(clock := timer()), max_error=0.08, keep_fp32=["y"], verify=False)
+    assert len(spans) == 2 and 1000 <= max(spans) < 1010
+
+
+def suggested(after):
+    return float(re.search(r"--max-error (\S+) would allow", said(after, "int8")["result"].text)[1])
+
+
+@pytest.mark.parametrize("make", [mlp, residual])
+@pytest.mark.parametrize("tune", [0, 60])
+def test_a_suggested_budget_delivers(make, tune):
+    budget = suggested(quantize(make(), max_error=1e-5, tune=tune))
+    assert "quantize" in quantize(make(), max_error=budget, tune=tune).rules
+    assert "quantize" not in quantize(make(), max_error=budget / 4, tune=0).rules
+
+
+def test_a_suggested_budget_delivers_though_the_layers_time_otherwise():
+    budget = suggested(quantize(mlp(), max_error=1e-5, tune=60))
+    fast, slow = timer(), timer(1.1)
+    misleading = FakeTimer(lambda *seen: (slow if seen[2] else fast).seconds_of(*seen))
+    assert "quantize" in quantize(mlp(), max_error=budget, tune=60, timer=misleading).rules
+
+
+def test_a_suggested_budget_covers_the_samples_that_calibrate():
+    before = mlp()
+    feeds = samples(before)
+    feeds[0]["x"][0, 0, 0] = 150  # It coarsens the scale of its own tensor only.
+    budget = suggested(quantize(before, samples=feeds, max_error=1e-5))
+    assert "quantize" in quantize(before, samples=feeds, max_error=budget).rules
+
+
+def test_no_budget_is_suggested_for_a_gain_that_may_not_come_again():
+    after = quantize(mlp(), max_error=1e-5, tune=60, timer=timer(0.97))
+    assert "--max-error" not in said(after, "int8")["result"].text
 
 
 def test_the_check_rests_on_samples_that_did_not_calibrate():
     before = mlp()
     feeds = [feed_for(before, {"N": 1, "T": 20 + seed}, seed) for seed in range(6)]
-    check = optimize(before, samples=feeds).report.check
+    check = optimize(before, samples=feeds)[1].check
     assert [each.shapes["x"][1] for each in check.inputs] == [21, 23, 25]
     assert 0 < check.largest_error < 0.05
 
 
 def test_a_result_that_stays_in_fp32_gets_the_exact_check():
-    assert any(each.generated for each in optimize(mlp(), max_error=1e-5).report.check.inputs)
+    assert any(each.generated for each in optimize(mlp(), max_error=1e-5)[1].check.inputs)
 
 
 def test_a_result_over_the_budget_is_rolled_back(monkeypatch):
-    monkeypatch.setattr(search.Search, "_errors", lambda *_: (search.Score(0, 0), 0))
+    monkeypatch.setattr(search.Int8Search, "_is_acceptable", lambda *_: True)
     result, report = optimize(before := mlp(), max_error=1e-4)
     assert report.rollbacks and unseen_error(before, result) < 1e-4
+    assert report.tuning.converted == 0
     assert any("had to stay in fp32" in finding.text for finding in report.findings)
 
 
@@ -317,16 +377,6 @@ def test_layers_that_stay_in_fp32_say_why(text, constants, options, words):
     after = quantize(model(text, **{"w": weights(96, 96), **constants}), **options)
     (finding,) = said(after, "int8 layer").values()
     assert words in finding.text and "quantize" not in after.rules
-
-
-def test_a_plan_gives_the_same_bytes_and_is_judged_again(tmp_path):
-    first, report = optimize(mlp())
-    (plan := tmp_path / "plan.json").write_text(report.to_json())
-    assert optimize(mlp(), plan=plan, verify=False).model == first
-    with pytest.raises(CheckFailed, match="over the budget"):
-        optimize(mlp(), plan=plan, max_error=1e-4)
-    with pytest.raises(BadInput, match="no plan for this model"):
-        optimize(residual(), plan=plan)
 
 
 @pytest.mark.parametrize("make", [mlp, residual])

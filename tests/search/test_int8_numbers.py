@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from onnxopt.check.compare import relative_l2
-from onnxopt.search.int8.balance import Balance
-from onnxopt.search.int8.grid import search_grid
+from onnxopt.search.int8.equalization import Equalization
+from onnxopt.search.int8.params import search_params
 from onnxopt.search.int8.rounding import PAIR_LIMIT, round_weights
 from tests.kit import feed_for, model, rewrite, run, weights
 
@@ -55,12 +55,12 @@ def test_the_runtime_pairs_the_inputs_as_we_expect(text, shape, target):
 
 def test_range_search_clips_a_stray_value_but_not_the_bulk():
     bulk = weights(20000, scale=1)
-    grid = search_grid(bulk, np.array([bulk.min(), 12]), count=10**8, headroom=1)
-    assert 3.5 < (255 - grid.zero) * grid.scale < 8
+    params = search_params(bulk, np.array([bulk.min(), 12]), count=10**8, headroom=1)
+    assert 3.5 < (255 - params.zero) * params.scale < 8
 
 
 def test_channels_that_take_turns_at_being_loud_need_more_room():
     steady = np.tile([8.0, 1, 1, 1], (8, 1))
     fickle = np.repeat(1 + 7 * np.eye(4), 2, axis=0)
-    assert Balance(steady, np.ones(4), 1).overshoot == pytest.approx(1)
-    assert Balance(fickle, np.ones(4), 1).overshoot > 4
+    assert Equalization(steady, np.ones(4), 1).overshoot == pytest.approx(1)
+    assert Equalization(fickle, np.ones(4), 1).overshoot > 4

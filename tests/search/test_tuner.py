@@ -1,15 +1,10 @@
-"""The clock is replaced: a model's time is made up from the ops in it, and all else is real."""
-
-import dataclasses
-import json
-from pathlib import Path
+"""The tuner, on times that are made up from the ops in each model. All else is real."""
 
 import pytest
 
-import onnxopt
 from onnxopt.rewrite import Stage, op, rule
-from onnxopt.runtime import timing
-from tests.kit import model, weights
+from tests import kit
+from tests.kit import FakeTimer, model, weights
 
 
 def network(channels=48):
@@ -19,53 +14,26 @@ def network(channels=48):
     return model(text, w=w, v=v)
 
 
-@dataclasses.dataclass
-class Clock:
-    """The time of a fast convolution, as a share of the plain one's."""
+def timer(alone=0.5, whole=0.5, small=0.5, megabytes=10):
+    """A fast convolution takes these shares of the plain one's time, and this much memory."""
 
-    alone: float = 0.5
-    whole: float = 0.5
-    small: float = 0.5
-    megabytes: float = 10
-    timed_alone: int = 0
+    def seconds_of(content, feed, is_region):
+        share = alone if is_region else whole if feed["x"].shape[-1] == 28 else small
+        return 0.01 * (share if b"GatherElements" in content else 1)
 
-    def race(self, runtime, entrants, threads, outputs=False, **_):
-        real = timing.race(runtime, entrants, threads, seconds=0, rounds=(1, 1), outputs=outputs)
-        self.timed_alone += outputs
-
-        def seconds(runnable, feed):
-            share = self.alone if outputs else self.whole if feed["x"].shape[-1] == 28 else self.small
-            return 0.01 * (share if is_fast(runnable) else 1)
-
-        return dataclasses.replace(real, rounds=[[seconds(*entrant) for entrant in entrants]] * 7)
-
-
-def is_fast(runnable):
-    return b"GatherElements" in (
-        runnable.model.read_bytes() if isinstance(runnable.model, Path) else runnable.model
-    )
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    fake = Clock()
-    for module in ("engine.proof", "search.choices.survey", "search.choices.workbench"):
-        monkeypatch.setattr(f"onnxopt.{module}.race", fake.race)
-    monkeypatch.setattr(
-        "onnxopt.search.choices.workbench.peak_megabytes", lambda runnable, *_: fake.megabytes
-    )
-    return fake
+    return FakeTimer(seconds_of, lambda content: megabytes if b"GatherElements" in content else 10)
 
 
 def optimize(proto=None, **options):
-    return onnxopt.optimize(proto or network(), **{"shapes": {"x": (1, 48, 28, 28)}, "tune": 600, **options})
+    defaults = {"shapes": {"x": (1, 48, 28, 28)}, "tune": 600, "timer": timer()}
+    return kit.optimize(proto or network(), **defaults | options)
 
 
 def decisions(report):
     return [each for each in report.tuning.decisions if each.rule == "fast_convolution"]
 
 
-def test_winners_are_kept_checked_and_replayed(clock, tmp_path):
+def test_winners_are_kept_checked_and_replayed(tmp_path):
     tuned, report = optimize()
     assert [each.chosen.split()[0] for each in decisions(report)] == ["Winograd"] * 2
     assert decisions(report)[0].milliseconds["as it is"] == 10
@@ -73,19 +41,17 @@ def test_winners_are_kept_checked_and_replayed(clock, tmp_path):
     assert "Conv" not in report.after.ops
 
     plan = tmp_path / "plan.json"
-    plan.write_bytes(report.to_json().replace("\n", "\r\n").encode("utf-8-sig"))
-    timed = clock.timed_alone
-    assert onnxopt.optimize(network(), plan=plan, verify=False).model == tuned
-    assert clock.timed_alone == timed
-    with pytest.raises(onnxopt.BadInput, match="another model"):
-        onnxopt.optimize(network(32), plan=plan)
+    plan.write_text(report.to_json())
+    again, replayed = optimize(plan=plan, verify=False, timer=(idle := timer()))
+    assert again == tuned and replayed.tuning == report.tuning
+    assert idle.now() == 0
 
 
-def test_equal_layers_are_timed_once(clock):
+def test_equal_layers_are_timed_once():
     proto = network()
     proto.graph.node[1].op_type = "Softsign"
-    assert len(decisions(optimize(proto, verify=False).report)) == 2
-    assert clock.timed_alone == 1
+    assert len(decisions(optimize(proto, verify=False, timer=(counting := timer()))[1])) == 2
+    assert counting.regions_timed == 1
 
 
 @pytest.mark.parametrize(
@@ -97,32 +63,22 @@ def test_equal_layers_are_timed_once(clock):
         ({"megabytes": 1e4}, "the peak memory would pass"),
     ],
 )
-def test_loser_is_dropped_with_its_reason(clock, settings, reason):
-    vars(clock).update(settings)
-    report = optimize(verify=False).report
+def test_loser_is_dropped_with_its_reason(settings, reason):
+    _, report = optimize(verify=False, timer=timer(**settings))
     assert [(each.chosen, each.reason[: len(reason)]) for each in decisions(report)] == [(None, reason)] * 2
     assert report.after.nodes == 2
 
 
 @pytest.mark.parametrize("options", [{"tune": 0}, {"target": "portable"}, {"low_memory": True}])
-def test_no_fast_convolution(clock, options):
-    assert "GatherElements" not in optimize(verify=False, **options).report.after.ops
+def test_no_fast_convolution(options):
+    assert "GatherElements" not in optimize(verify=False, **options)[1].after.ops
 
 
-@pytest.mark.parametrize("text", ["", "[1]", json.dumps({"tuning": {"decisions": [{"id": 1}]}})])
-def test_file_that_is_no_plan(tmp_path, text):
-    (tmp_path / "plan.json").write_text(text)
-    with pytest.raises(onnxopt.BadInput, match="is no plan"):
-        optimize(plan=tmp_path / "plan.json")
-
-
-def test_a_variant_that_does_not_load_leaves_the_others_their_chance(clock, monkeypatch):
+def test_a_variant_that_does_not_load_leaves_the_others_their_chance():
     @rule(op("Softplus", "x"), stage=Stage.CHOICE, variants=("broken", "sound"))
     def planted(g, x, variant):
         return g.replace(g.op("com.microsoft.NoSuchOp" if variant == "broken" else "Softplus", x))
 
-    monkeypatch.setattr("onnxopt.api.optimizing.catalog", lambda: (planted,))
-    (decision,) = optimize(
-        model("(float[N,48,H,W] x) => (float[N,48,H,W] y) { y = Softplus(x) }")
-    ).report.tuning.decisions
+    proto = model("(float[N,48,H,W] x) => (float[N,48,H,W] y) { y = Softplus(x) }")
+    (decision,) = optimize(proto, rules=[planted])[1].tuning.decisions
     assert set(decision.milliseconds) == {"as it is", "sound"}

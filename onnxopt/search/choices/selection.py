@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from onnx_ir import Node
 
-from onnxopt.search.choices.plan import ORIGINAL
-from onnxopt.search.choices.survey import Candidate
+from onnxopt.search.choices.candidates import Candidate
+from onnxopt.search.plan import ORIGINAL
 
 FAIR = 1.03
 # Alone, the original pays for reorders that it would not in the model. A gain this large outweighs those.
@@ -18,7 +18,7 @@ _MILLISECONDS_PER_BYTE = 4e-7
 
 
 def promising(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Those that gain alone or should in a chain, with no node claimed by two rules.
+    """The candidates that gain alone, or should gain in a chain, with no node claimed by two rules.
 
     Alone, a candidate changes the layout at both its ends. Between two of one rule, neither has to.
     """

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from onnxopt.check.reference import Verdict
-from onnxopt.errors import BadInput
+from onnxopt.errors import BadInput, CheckFailed
 from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.inputs.samples import HOW_TO_SAVE
@@ -18,111 +16,129 @@ from onnxopt.rewrite import Stage
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.journal import Finding
 from onnxopt.runtime.process import RunFailed
+from onnxopt.search.choices.tuner import TUNER_SHARE, Tuner
 from onnxopt.search.converter import Converter
-from onnxopt.search.int8.evidence import Evidence
+from onnxopt.search.int8.conv import Conv
 from onnxopt.search.int8.findings import describe, headline, withdrawn
-from onnxopt.search.int8.grid import PER_CHANNEL_OPSET
 from onnxopt.search.int8.judge import Judge, load_metric
-from onnxopt.search.int8.replay import replay
-from onnxopt.search.int8.search import Search
-from onnxopt.search.int8.survey import Survey, survey
-from onnxopt.search.int8.unit import Assignment
-from onnxopt.search.int8.workbench import Workbench
+from onnxopt.search.int8.params import PER_CHANNEL_OPSET
+from onnxopt.search.int8.quantizable import Quantizable, carried_out, find_quantizable
+from onnxopt.search.int8.search import Int8Search, Point
+from onnxopt.search.int8.split import SampleSplit
+from onnxopt.search.int8.unit import Assignment, forms_by_layer
 from onnxopt.search.kept import requested
+from onnxopt.search.plan import Plan
+from onnxopt.search.variants import VariantBuilder
 
 _OLDEST_OPSET = 11
-# The rest of the time allowed is for the choices among the layers that stay in fp32.
-_TIME_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class _Decision:
-    survey: Survey
+class _Outcome:
+    """What the search decided for one model."""
+
+    quantizable: Quantizable
     assignment: Assignment
     findings: Sequence[Finding]
 
 
 class Int8(Converter):
-    def __init__(self, job: Job) -> None:
+    """Quantizes the layers that a search picks, or those that a stored plan names."""
+
+    def __init__(self, job: Job, tuner: Tuner, stored: Plan | None) -> None:
         super().__init__(job)
         if not job.options.samples:
             raise BadInput(
                 f"--precision int8 needs real inputs to calibrate on and to judge by. {HOW_TO_SAVE} "
                 "Put 8 or more in a folder, and give that to --sample."
             )
+        self._tuner, self._stored = tuner, None if stored is None else stored.int8
         self._metric = load_metric(job.options.metric)
         # By the rewrites that came before: with one of them denied, the layers may be others.
-        self._decisions: dict[tuple[str, ...], _Decision] = {}
+        self._outcomes: dict[tuple[str, ...], _Outcome] = {}
 
     @functools.cached_property
-    def _evidence(self) -> Evidence:
+    def _split(self) -> SampleSplit:
         if (failure := self.job.reference.failure) is not None:
             raise BadInput(f"int8 is measured by running the model, and the original does not run: {failure}")
-        return Evidence.of(self.job.reference.trials, self.job.load())
+        return SampleSplit.of(self.job.reference.trials, self.job.load())
 
     @functools.cached_property
     def _judge(self) -> Judge:
         return Judge(self.job, self._metric)
 
-    def convert(self, driver: Driver) -> None:
+    def convert(self, driver: Driver) -> Plan:
         history = tuple(rewrite.id for rewrite in driver.journal.rewrites)
         if driver.limit is not None and len(history) >= driver.limit:
-            return
-        if history not in self._decisions:
-            self._decisions[history] = self._decide(driver)
-        decision = self._decisions[history]
-        driver.run_rules([decision.survey.rule(decision.assignment, driver.model)])
+            return Plan(int8={})
+        if history not in self._outcomes:
+            self._outcomes[history] = self._decide(driver)
+        outcome = self._outcomes[history]
+        driver.run_rules([outcome.quantizable.rule(outcome.assignment, driver.model)])
+        done = carried_out(outcome.assignment, driver.journal)
         driver.run(Stage.SIMPLIFY)  # An fp32 layer takes in the Mul of the equalized one beside it.
-        for finding in decision.findings:
+        for finding in (*outcome.findings, *withdrawn(outcome.assignment, done)):
             driver.journal.tell(finding)
-        for finding in withdrawn(decision.assignment, driver.model):
-            driver.journal.tell(finding)
+        return Plan(int8=forms_by_layer(done))
 
-    def _decide(self, driver: Driver) -> _Decision:
+    def _decide(self, driver: Driver) -> _Outcome:
         job, options, model = self.job, self.job.options, driver.model
         if model.opset < _OLDEST_OPSET:
             raise BadInput(
                 f"int8 needs opset {_OLDEST_OPSET}, and the model has {model.opset}. "
                 f"Add --opset {PER_CHANNEL_OPSET}."
             )
-        evidence, deadline = self._evidence, time.monotonic() + _TIME_SHARE * options.tune_seconds
+        split, deadline = self._split, self._tuner.deadline
         keep = requested(options.keep_fp32, model, driver.journal)
         job.progress("int8: calibrating")
-        bench = Workbench(job, driver)
-        found = survey(job, bench.original.model, bench.file, evidence, keep)
-        search = Search(bench, found, evidence, self._judge, deadline)
-        best = (
-            search.best()
-            if options.plan is None
-            else replay(Path(options.plan), found, search, options.error_budget)
-        )
-        findings = list(describe(found, search, best, options.error_budget))
-        if best is not None and evidence.warning is not None:
-            findings.append(headline("evidence", evidence.warning))
+        variants = VariantBuilder(job, driver)
+        found = find_quantizable(job, variants.copy(), variants.file, split, keep)
+        # A Conv in int8 must beat its tuned form, so those choices come first. Others suit the result better
+        # if they are made for it.
+        if any(isinstance(unit, Conv) for unit in found.units):
+            self._tuner.decide(driver, deadline.next(TUNER_SHARE))
+        elif self._tuner.decisions is None:
+            deadline = deadline.first(1 - TUNER_SHARE)
+        search = Int8Search(job, variants, found, split, self._judge, self._tuner.decisions or [], deadline)
+        best = search.best() if self._stored is None else self._replay(self._stored, found, search)
+        findings = list(describe(found, search, best, options))
+        if best is not None and split.warning is not None:
+            findings.append(headline("evidence", split.warning))
         if not options.target_spec.allows_runtime_ops and model.opset < PER_CHANNEL_OPSET:
             text = f"Each weight has a single scale. --opset {PER_CHANNEL_OPSET} allows one for each channel."
             findings.append(headline("opset", text))
-        return _Decision(found, {} if best is None else best.assignment, findings)
+        return _Outcome(found, {} if best is None else best.assignment, findings)
+
+    def _replay(self, forms: Mapping[str, str], found: Quantizable, search: Int8Search) -> Point | None:
+        """The stored forms that still apply. They are calibrated anew, so the error is measured anew."""
+        if not (assignment := found.assignment_of(forms)):
+            return None
+        point, options = search.point(assignment), self.job.options
+        if point.worst > options.error_budget:
+            raise CheckFailed(
+                f"With the plan {options.plan}, the error is {point.worst:.3g}, over the budget of "
+                f"{options.error_budget:g}. Run without --plan to choose again."
+            )
+        return point
 
     def check(self, file: Source, model: Model) -> Verdict:
-        """Generated inputs lie outside the calibrated ranges, so they only show that other sizes run."""
-        if not any(decision.assignment for decision in self._decisions.values()):
+        """Judge on the samples. Generated inputs are out of range, and only show that it runs."""
+        if not any(outcome.assignment for outcome in self._outcomes.values()):
             return super().check(file, model)
-        trials, budget = self._evidence.held_out, self.job.options.error_budget
+        trials, budget = self._split.held_out, self.job.options.error_budget
         generated = [trial for trial in self.job.reference.trials if not trial.is_real]
         try:
-            results = list(self._judge.results(file, model, [*trials, *generated]))
+            score, worst = self._split.errors(self._judge, file, model, also_run=generated)
         except RunFailed as failure:
             return Verdict(float("inf"), f"the model does not run: {failure}")
-        error = self._judge.score(trials, results[: len(trials)]).worst
         measure = "relative L2" if self._metric is None else "by the given metric"
-        if error > budget:
+        if worst > budget:
             return Verdict(
-                error, f"an output is off by {error:.3g} ({measure}), over the budget of {budget:g}"
+                worst, f"an output is off by {worst:.3g} ({measure}), over the budget of {budget:g}"
             )
         basis = (
             "the sample that calibrated it"
-            if self._evidence.is_circular
+            if self._split.is_circular
             else "samples that took no part in calibration"
         )
-        return Verdict(error, notes=(f"The error ({measure}) is measured on {basis}.",), trials=trials)
+        return Verdict(score.worst, notes=(f"The error ({measure}) is measured on {basis}.",), trials=trials)

@@ -1,4 +1,4 @@
-"""What the activations look like. Each sample's are boiled down at once, as they can fill the memory."""
+"""Statistics of the activations. Each sample's are reduced at once, as they can fill the memory."""
 
 from __future__ import annotations
 
@@ -60,6 +60,9 @@ class Activation:
 
 @dataclass(frozen=True)
 class Calibration:
+    """What the calibration samples showed."""
+
+    # By value, and the axis of its channels.
     activations: Mapping[tuple[Value, int], Activation]
     # For each Conv, [position, channel, kernel position]: what its kernel sees at random positions.
     patches: Mapping[Layer, Array]
@@ -89,13 +92,14 @@ def calibrate(
 
 
 def _geometry(conv: Layer) -> Window:
-    """Where the padding depends on the size, a window at the border is rare enough to leave out."""
+    """The Conv's window. Padding that depends on the size is left out, as few windows lie at the border."""
     kernel = conv.stored_shape[2:]
     ones, zeros = (1,) * len(kernel), (0,) * len(kernel)
     return window(conv.node) or Window(kernel, ones, ones, zeros, zeros)
 
 
 def _patches(data: Array, geometry: Window, count: int, rng: np.random.Generator) -> Array:
+    """[position, channel, kernel position]: the data under the window, at up to `count` random positions."""
     lengths = np.array(data.shape[2:])
     starts = np.maximum(lengths + geometry.before + geometry.after - geometry.spans + 1, 1)
     positions = len(data) * int(starts.prod())

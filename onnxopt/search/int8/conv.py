@@ -1,4 +1,4 @@
-"""Convs in int8, on grids that calibration fixes."""
+"""Convs in int8, with static scales that calibration fixes."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import Array
 from onnxopt.rewrite import Builder
 from onnxopt.search.int8.calibration import Activation, Calibration
-from onnxopt.search.int8.grid import Coding, stored_as
-from onnxopt.search.int8.regions import Step
+from onnxopt.search.int8.params import Encoding, stored_as
+from onnxopt.search.int8.regions import RegionOp
 from onnxopt.search.int8.rounding import Rounded, round_weights
 from onnxopt.search.int8.unit import Form, Unit, some
 
@@ -22,9 +22,10 @@ from onnxopt.search.int8.unit import Form, Unit, some
 _LARGEST_BIAS = 2.0**30
 
 
-def output_noise(seen: Activation, coding: Coding) -> float:
+def output_noise(seen: Activation, encoding: Encoding) -> float:
+    """The mean square of the error that quantizing a value causes."""
     rows = some(seen.rows)
-    return float(np.square(coding.grid.snap(rows / coding.divisors) * coding.divisors - rows).mean())
+    return float(np.square(encoding.params.snap(rows / encoding.divisors) * encoding.divisors - rows).mean())
 
 
 def _as_matrices(layer: Layer, patches: Array, divisors: Array) -> tuple[Array, Array]:
@@ -42,29 +43,32 @@ def _as_matrices(layer: Layer, patches: Array, divisors: Array) -> tuple[Array, 
 
 
 def _has_pairs(layer: Layer) -> bool:
+    """Whether the kernel is known to add the products of channels 2i and 2i + 1 first."""
     return layer.stored_shape[1] % 2 == 0
 
 
-def input_noise(layer: Layer, patches: Array, coding: Coding) -> float:
+def input_noise(layer: Layer, patches: Array, encoding: Encoding) -> float:
     """The mean square of the error that rounding the input and the weights causes."""
-    weights, rows = _as_matrices(layer, some(patches), coding.divisors)
+    weights, rows = _as_matrices(layer, some(patches), encoding.divisors)
     weights = some(weights, 1)
     rounded = round_weights(weights, paired=_has_pairs(layer)).values
-    error = coding.grid.snap(rows) @ rounded.swapaxes(1, 2) - rows @ weights.swapaxes(1, 2)
+    error = encoding.params.snap(rows) @ rounded.swapaxes(1, 2) - rows @ weights.swapaxes(1, 2)
     return float(error.var(1).mean())
 
 
 class Conv(Unit):
+    """One Conv, which reads and writes integers."""
+
     forms = (Form.STATIC,)
 
     def __init__(
-        self, layer: Layer, calibration: Calibration, codings: Mapping[Value, Coding], per_channel: bool
+        self, layer: Layer, calibration: Calibration, encodings: Mapping[Value, Encoding], per_channel: bool
     ) -> None:
         super().__init__([layer], calibration.activations[layer.x, 1])
-        step = Step.at(layer.node)
+        op = RegionOp.at(layer.node)
         self._patches, self._per_channel = calibration.patches[layer], per_channel
-        self._input, self._output = codings[layer.x], codings[step.result]
-        self._made = calibration.activations[step.result, 1]
+        self._input, self._output = encodings[layer.x], encodings[op.result]
+        self._made = calibration.activations[op.result, 1]
         results = self._made.rows
         # Noise goes in before the Relu, which lets only a share of it through.
         open_share = max(np.count_nonzero(results) / results.size, 0.05)
@@ -86,26 +90,28 @@ class Conv(Unit):
         divisors = np.broadcast_to(self._output.divisors, layer.out_channels)
         weights, bias = weights / divisors.reshape(layer.groups, -1, 1), layer.bias() / divisors
         # A channel that is nearly all bias would otherwise get a scale at which the bias overflows.
-        least = np.abs(bias).reshape(layer.groups, -1, 1) / self._input.grid.scale / _LARGEST_BIAS
+        least = np.abs(bias).reshape(layer.groups, -1, 1) / self._input.params.scale / _LARGEST_BIAS
         rounded = round_weights(
             weights, rows, paired=_has_pairs(layer), per_channel=self._per_channel, least=least
         )
         bias = bias + ((weights - rounded.values) @ rows.mean(1)[..., None]).ravel()
         scale = rounded.scale.ravel()
-        return _stored(layer, rounded), scale, np.rint(bias / scale / self._input.grid.scale).astype(np.int32)
+        return (
+            _stored(layer, rounded),
+            scale,
+            np.rint(bias / scale / self._input.params.scale).astype(np.int32),
+        )
 
-    def build(
-        self, g: Builder, layers: Sequence[Layer], form: Form, *, mock: bool = False
-    ) -> dict[Value, Value]:
+    def build(self, g: Builder, layers: Sequence[Layer], form: Form) -> dict[Value, Value]:
         (layer,), (weights, scale, bias) = layers, self._numbers
-        before, after, x = self._input.grid, self._output.grid, self._input.encode(g, layers[0].x)
+        before, after, x = self._input.params, self._output.params, self._input.encode(g, layers[0].x)
         if g.has("QLinearConv"):
             stored = (weights, scale, np.zeros(len(scale), np.int8))
             y = g.op("QLinearConv", x, *before.operands, *stored, *after.operands, bias, like=layer.node)
         else:
             w, b = stored_as(g, weights, scale, 0), stored_as(g, bias, scale * np.float32(before.scale), 0)
             y = after.quantize(g, g.op("Conv", before.dequantize(g, x), w, b, like=layer.node))
-        return {Step.at(layer.node).result: self._output.decode(g, y)}
+        return {RegionOp.at(layer.node).result: self._output.decode(g, y)}
 
 
 def _stored(layer: Layer, rounded: Rounded) -> Array:
@@ -118,11 +124,16 @@ def _stored(layer: Layer, rounded: Rounded) -> Array:
     )
 
 
-def ride(g: Builder, node: Node, inputs: Sequence[Coding], output: Coding) -> dict[Value, Value]:
-    """The op between a DequantizeLinear and a QuantizeLinear, which a runtime runs on the integers."""
-    step = Step.at(node)
+def quantize_passthrough(
+    g: Builder, node: Node, inputs: Sequence[Encoding], output: Encoding
+) -> dict[Value, Value]:
+    """The replacement that puts the op between a DequantizeLinear and a QuantizeLinear.
+
+    A runtime fuses the three, and computes on the integers.
+    """
+    op = RegionOp.at(node)
     rounded = [
-        each.grid.dequantize(g, each.encode(g, x)) for each, x in zip(inputs, step.inputs, strict=True)
+        each.params.dequantize(g, each.encode(g, x)) for each, x in zip(inputs, op.inputs, strict=True)
     ]
     result = g.op(kind(node), *rounded, *node.inputs[len(rounded) :], like=node)
-    return {step.result: output.decode(g, output.grid.quantize(g, result))}
+    return {op.result: output.decode(g, output.params.quantize(g, result))}

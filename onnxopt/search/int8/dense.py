@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from onnx_ir import Value
@@ -13,9 +13,9 @@ from onnxopt.analysis.layer import Layer
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import Array, only_reader, rank
 from onnxopt.rewrite import Builder
-from onnxopt.search.int8.balance import Balance
 from onnxopt.search.int8.calibration import Activation
-from onnxopt.search.int8.grid import Grid, stored_as
+from onnxopt.search.int8.equalization import Equalization
+from onnxopt.search.int8.params import QuantParams, stored_as
 from onnxopt.search.int8.rounding import Rounded, round_blocks, round_weights
 from onnxopt.search.int8.smoothing import Smoothing, can_rotate
 from onnxopt.search.int8.unit import SOME, Form, Unit, some
@@ -32,6 +32,8 @@ _TINY = 1e-12
 
 
 class Dense(Unit):
+    """The MatMuls and Gemms that read one value, and so share its quantization."""
+
     def __init__(
         self,
         layers: Sequence[Layer],
@@ -76,18 +78,19 @@ class Dense(Unit):
             return best([Smoothing(zeros, zeros + signs, form.rotates)])
 
         # With one scale for all tokens, a raised channel that turns loud coarsens them all.
-        floor = Balance.floor if form.is_per_token else 1.0
+        floor = Equalization.floor if form.is_per_token else 1.0
 
         def around(centre: Array) -> Iterator[Smoothing]:
             for strength in _STRENGTHS:
-                balance = Balance(self.seen.peaks - centre, largest, strength, floor)
-                room = balance.overshoot if form is Form.STATIC else 1
-                yield Smoothing(centre, signs * balance.divisors, form.rotates, room)
+                equalization = Equalization(self.seen.peaks - centre, largest, strength, floor)
+                room = equalization.overshoot if form is Form.STATIC else 1
+                yield Smoothing(centre, signs * equalization.divisors, form.rotates, room)
 
         scaled, centred = best(around(zeros)), best(around(self._mean))
         return centred if centred[0] < _WORTH_A_PASS * scaled[0] else scaled
 
     def _estimate(self, form: Form, smoothing: Smoothing) -> float:
+        """The noise of a form, simulated on some rows and output channels."""
         rows, weights = smoothing.rows(self._rows), smoothing.weights(self._weights)
         if form is Form.BLOCKS:
             seen, rounded = (
@@ -96,27 +99,27 @@ class Dense(Unit):
             )
             return self._mean_square(seen @ rounded.T - self._results)
         rounded = round_weights(weights[None], per_channel=self._per_channel).values[0]
-        grid = self._grid(form, smoothing)
-        steps = _token_steps(rows, grid.zero) if form.is_per_token else 1
+        params = self._params(form, smoothing)
+        steps = _token_steps(rows, params.zero) if form.is_per_token else 1
         bias = smoothing.rows(self._mean) @ (weights - rounded).T + self._weights @ smoothing.centre
-        return self._mean_square((grid.snap(rows / steps) * steps) @ rounded.T + bias - self._results)
+        return self._mean_square((params.snap(rows / steps) * steps) @ rounded.T + bias - self._results)
 
     def _mean_square(self, rows: Array) -> float:
-        """A token with outsize results can bear an outsize error, as a norm will scale both down."""
+        """The mean square, with less weight on tokens whose results are outsize: a norm scales those down."""
         sizes = np.square(self._results).mean(1) + _TINY
         return float((np.square(rows).mean(1) * np.minimum(1, np.median(sizes) / sizes)).mean())
 
-    def _grid(self, form: Form, smoothing: Smoothing) -> Grid:
-        """Of the dynamic forms, only those per token keep anything of it: the zero point."""
+    def _params(self, form: Form, smoothing: Smoothing) -> QuantParams:
+        """The input's scale and zero point. Of the dynamic forms, those per token use the zero point."""
         if form.is_per_token:
             rows = smoothing.rows(self._rows)
-            grid = Grid.spanning(np.median(rows.min(1)), np.median(rows.max(1)))
-            return Grid(1, min(max(grid.zero, 8), 247))
+            params = QuantParams.spanning(np.median(rows.min(1)), np.median(rows.max(1)))
+            return QuantParams(1, min(max(params.zero, 8), 247))
         extremes = smoothing.rows(
             np.concatenate([self._loudest, self._rows]) if form.rotates else self.seen.peaks
         )
         room = self._headroom * smoothing.overshoot if form is Form.STATIC else 1
-        return Grid.spanning(room * extremes.min(), room * extremes.max())
+        return QuantParams.spanning(room * extremes.min(), room * extremes.max())
 
     def _round(self, index: int, form: Form) -> tuple[Rounded, Array]:
         """A layer's weights, and the bias that makes up for the centring and for their mean error."""
@@ -125,26 +128,33 @@ class Dense(Unit):
         rounded = round_weights(weights[None], rows[None], per_channel=self._per_channel)
         return rounded, exact @ smoothing.centre + (weights - rounded.values[0]) @ rows.mean(0)
 
-    def build(
-        self, g: Builder, layers: Sequence[Layer], form: Form, *, mock: bool = False
+    def build(self, g: Builder, layers: Sequence[Layer], form: Form) -> dict[Value, Value]:
+        return self._build(g, layers, form, lambda index: self._rounded(index, form))
+
+    def build_for_timing(self, g: Builder, form: Form) -> dict[Value, Value]:
+        """Replacements whose weights are all ones, since rounding the real ones is slow."""
+        return self._build(g, self.layers, form, lambda index: _all_ones(self.layers[index]))
+
+    def _build(
+        self, g: Builder, layers: Sequence[Layer], form: Form, numbers: Callable[[int], tuple[Rounded, Array]]
     ) -> dict[Value, Value]:
         smoothing = self._fitted(form)[1]
         x = layers[0].x if form in _UNSMOOTHED else smoothing.build(g, layers)
-        operands = _quantized(g, x, form, self._grid(form, smoothing))
+        operands = _quantized(g, x, form, self._params(form, smoothing))
         replacements = {}
         for index, layer in enumerate(layers):
             result, bias = _with_bias(layer)
             if form is Form.BLOCKS:
                 replacements[result] = _blockwise(g, x, layer, bias)
             else:
-                rounded, correction = _mock(layer) if mock else self._rounded(index, form)
+                rounded, correction = numbers(index)
                 replacements[result] = _product(
                     g, operands, form, rounded, bias + correction.astype(np.float32)
                 )
         return replacements
 
 
-def _mock(layer: Layer) -> tuple[Rounded, Array]:
+def _all_ones(layer: Layer) -> tuple[Rounded, Array]:
     ones = np.ones((1, layer.out_channels, 1), np.float32)
     return Rounded(
         np.ones((1, layer.in_channels, layer.out_channels), np.int8).swapaxes(1, 2), ones
@@ -166,18 +176,18 @@ def _token_steps(rows: Array, zero: int) -> Array:
     return np.asarray(np.maximum(np.maximum(up, down), _TINY))
 
 
-def _quantized(g: Builder, x: Value, form: Form, grid: Grid) -> Sequence[Value | Array]:
+def _quantized(g: Builder, x: Value, form: Form, params: QuantParams) -> Sequence[Value | Array]:
     """The integers of x, their scale and their zero point."""
     if form is Form.STATIC:
-        return grid.quantize(g, x), *grid.operands
+        return params.quantize(g, x), *params.operands
     if not form.is_per_token:
         return g.node("DynamicQuantizeLinear", x, outputs=3).outputs
     # Older runtimes reduce an empty tensor wrongly along a negative axis.
     last = [(rank(x) or 0) - 1]
-    up = g.op("Mul", g.op("ReduceMax", x, axes=last), 1 / (255 - grid.zero))
-    down = g.op("Mul", g.op("ReduceMin", x, axes=last), -1 / grid.zero)
+    up = g.op("Mul", g.op("ReduceMax", x, axes=last), 1 / (255 - params.zero))
+    down = g.op("Mul", g.op("ReduceMin", x, axes=last), -1 / params.zero)
     steps = g.op("Max", up, down, _TINY)
-    return grid.quantize(g, g.op("Div", x, steps)), steps, grid.operands[1]
+    return params.quantize(g, g.op("Div", x, steps)), steps, params.operands[1]
 
 
 def _product(

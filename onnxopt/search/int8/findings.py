@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from onnxopt.analysis.layer import as_layer
-from onnxopt.graph.model import Model
 from onnxopt.graph.values import name_of
+from onnxopt.options import Options
 from onnxopt.rewrite.journal import Finding
-from onnxopt.search.int8.search import Point, Search
-from onnxopt.search.int8.survey import Survey
-from onnxopt.search.int8.unit import Assignment
+from onnxopt.search.int8.quantizable import Quantizable
+from onnxopt.search.int8.search import Int8Search, Point
+from onnxopt.search.int8.unit import Assignment, forms_by_layer
 
 LAYER = "int8 layer"
 
@@ -20,10 +19,13 @@ def headline(subject: str, text: str) -> Finding:
     return Finding("int8", subject, text, is_headline=True)
 
 
-def describe(survey: Survey, search: Search, best: Point | None, budget: float) -> Iterator[Finding]:
-    chosen = {} if best is None else best.assignment
-    yield headline("result", _summary(survey, search, best, budget))
-    yield from _layers(survey, search, chosen, budget)
+def describe(
+    quantizable: Quantizable, search: Int8Search, best: Point | None, options: Options
+) -> Iterator[Finding]:
+    """The headline, each layer's form with its reason, and the curve of speed against error."""
+    chosen, budget = {} if best is None else best.assignment, options.error_budget
+    yield headline("result", _summary(quantizable, search, best, options))
+    yield from _layers(quantizable, search, chosen, options)
     measured = sorted((point for point in search.points if math.isfinite(point.needs)), key=lambda p: p.needs)
     points = [{"error": 0.0, "speedup": 1.0, "held_out": 0.0, "layers": 0, "chosen": best is None}] + [
         {
@@ -41,10 +43,9 @@ def describe(survey: Survey, search: Search, best: Point | None, budget: float) 
     yield Finding("int8 curve", "model", text, {"points": points, "budget": budget})
 
 
-def withdrawn(assignment: Assignment, model: Model) -> Iterator[Finding]:
-    """Corrects the account where a chosen layer is still in fp32, as after a rollback."""
-    floats = {name_of(node) for node in model.graph if as_layer(node)}
-    names = [name for unit in assignment for layer in unit.layers if (name := name_of(layer.node)) in floats]
+def withdrawn(assignment: Assignment, done: Assignment) -> Iterator[Finding]:
+    """Findings that correct the account where a chosen layer is still in fp32, as after a rollback."""
+    names = forms_by_layer({unit: form for unit, form in assignment.items() if unit not in done})
     yield from (Finding(LAYER, name, "fp32: its rewrite was withdrawn", {"form": "fp32"}) for name in names)
     if names:
         count = _count(assignment)
@@ -55,41 +56,44 @@ def _count(assignment: Assignment) -> int:
     return sum(len(unit.layers) for unit in assignment)
 
 
-def _summary(survey: Survey, search: Search, best: Point | None, budget: float) -> str:
+def _summary(quantizable: Quantizable, search: Int8Search, best: Point | None, options: Options) -> str:
+    budget = options.error_budget
     if best is not None:
-        total = sum(len(unit.layers) for unit in survey.units) + len(survey.excluded)
+        total = sum(len(unit.layers) for unit in quantizable.units) + len(quantizable.excluded)
         return (
             f"{_count(best.assignment)} of {total} layers are in int8. The error on held-out samples is "
             f"{best.score.typical:.2g} (worst {best.score.worst:.2g}), in a budget of {budget:g}."
         )
-    if not survey.units:
-        for name, reason in survey.excluded.items():
+    if not quantizable.units:
+        for name, reason in quantizable.excluded.items():
             return f"The model stays in fp32: no layer can be quantized. For {name}, {reason}."
         return "The model stays in fp32: it has no Conv, MatMul or Gemm with constant weights."
-    faster = [p for p in search.points if p.speedup and p.speedup.low > 1 and budget < p.needs < math.inf]
-    if not faster and all(point.needs < math.inf for point in search.points):
+    if options.plan is not None:
+        return "The model stays in fp32, as the plan says."
+    if not any(point.is_faster or point.needs == math.inf for point in search.points):
         return "The model stays in fp32: int8 does not make it faster."
     text = f"The model stays in fp32: the budget of {budget:g} allows nothing that is faster."
-    if nearest := min(faster, key=lambda point: point.needs, default=None):
-        assert nearest.speedup is not None
-        text += f" --max-error {nearest.needs * 1.05:.2g} would allow {nearest.speedup.median:.2f}x."
+    if (offer := search.suggestion()) is not None:
+        text += f" --max-error {offer.budget:g} would allow {offer.speedup:.2f}x."
     return text
 
 
-def _layers(survey: Survey, search: Search, chosen: Assignment, budget: float) -> Iterator[Finding]:
+def _layers(
+    quantizable: Quantizable, search: Int8Search, chosen: Assignment, options: Options
+) -> Iterator[Finding]:
+    budget = options.error_budget
     costly = {unit for point in search.points if point.needs > budget for unit in point.assignment}
     costly -= {unit for point in search.points if point.needs <= budget for unit in point.assignment}
-    for unit in survey.units:
+    for unit in quantizable.units:
         if (form := chosen.get(unit)) is not None:
             error = math.sqrt(search.sensitivities[unit] * unit.noise(form))
             text = f"int8: {form}"
-            data = {"form": form.name.lower(), "error": error, "saved_ms": search.costs.gains[unit].get(form)}
+            data = {"form": form.key, "error": error, "saved_ms": search.costs.gains[unit].get(form)}
         else:
-            text = (
-                f"fp32: {'its error buys too little time' if unit in costly else 'int8 would be no faster'}"
-            )
+            why = "its error buys too little time" if unit in costly else "int8 would be no faster"
+            text = f"fp32: {why if options.plan is None else 'the plan gives it no form that it can take'}"
             data = {"form": "fp32"}
         for layer in unit.layers:
             yield Finding(LAYER, name_of(layer.node), text, data)
-    for name, reason in survey.excluded.items():
+    for name, reason in quantizable.excluded.items():
         yield Finding(LAYER, name, f"fp32: {reason}", {"form": "fp32"})

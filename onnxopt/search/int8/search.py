@@ -2,146 +2,217 @@
 
 from __future__ import annotations
 
-import contextlib
+import decimal
 import functools
-import itertools
 import math
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from onnxopt.graph.io.source import Source
-from onnxopt.graph.model import Model
-from onnxopt.runtime.loading import runnable
+from onnxopt.job import Job
 from onnxopt.runtime.process import RunFailed
-from onnxopt.runtime.timing import Estimate, outcome, race
-from onnxopt.search.int8.costs import Costs, estimated_costs, measured_costs
-from onnxopt.search.int8.evidence import Evidence
+from onnxopt.runtime.timing import Estimate, outcome
+from onnxopt.search.deadline import Deadline
+from onnxopt.search.int8.costs import Costs, estimated_costs, estimated_milliseconds, measured_costs
 from onnxopt.search.int8.judge import Judge, Score
-from onnxopt.search.int8.ladder import Rung, ladder
+from onnxopt.search.int8.pareto import Prediction, pareto_front
+from onnxopt.search.int8.quantizable import Quantizable
 from onnxopt.search.int8.sensitivity import assumed_sensitivities, measured_sensitivities
-from onnxopt.search.int8.survey import Survey
-from onnxopt.search.int8.unit import Assignment
-from onnxopt.search.int8.workbench import Workbench
+from onnxopt.search.int8.split import SampleSplit
+from onnxopt.search.int8.unit import Assignment, Unit, forms_by_layer
+from onnxopt.search.plan import Decision, chosen_variants
+from onnxopt.search.variants import Variant, VariantBuilder
 
 # The rewrites that follow move the rounding a little, and must not tip the worst sample over the budget.
 _SLACK = 1.05
 _MOST_TRIES = 7
 # Tries that are made even when the time is up, since fp32 is a poor answer.
 _LEAST_TRIES = 3
-# The search ends when the rungs still open could add no more than this share to the saving.
+# The search ends when the assignments still open could add no more than this share to the saving.
 _CLOSE_ENOUGH = 0.02
-_CURVE_POINTS = 4
-# For weighing the units: the share of the time allowed, and the runs where the clock must not decide.
-_WEIGHING_SHARE = 0.3
-_UNTIMED_RUNS = 96
+# The places along a front that stand for all of it, as shares of its greatest saving.
+_SPREAD = (1.0, 0.7, 0.4, 0.2)
+# For measuring sensitivities: the share of --tune, and the runs where no clock may decide.
+_SENSITIVITY_SHARE = 0.25
+_LEAST_RUNS, _UNTIMED_RUNS = 8, 96
+# A budget is suggested with room for another run's choices, and only for a gain that it will see again.
+_SUGGESTED_ROOM, _SUGGESTED_SPEEDUP = 1.1, 1.05
 
 
 @dataclass(frozen=True)
 class Point:
+    """An assignment that has been run in the whole model."""
+
     assignment: Assignment
     # On the held-out samples.
     score: Score
-    # The least budget under which it would be chosen.
+    # The largest error on any sample.
+    worst: float
+    # The least budget that admits it. It does not depend on the budget that was given.
     needs: float
-    # Over the result that fp32 would give.
+    # Over the result that fp32 would give. None if it does not run.
     speedup: Estimate | None
 
+    @property
+    def is_faster(self) -> bool:
+        return self.speedup is not None and outcome(self.speedup) == "faster"
 
-class Search:
+
+@dataclass(frozen=True)
+class Suggestion:
+    """A larger budget, and the speed-up that it would allow."""
+
+    budget: float
+    speedup: float
+
+
+class Int8Search:
+    """Walks along the Pareto front of predicted error and saving, and runs a few of its assignments.
+
+    Which of them it runs depends on the budget and on timings. So before it settles for fp32, it runs the
+    *fallbacks*, which depend on neither. A budget that admits one of those therefore holds in the next run.
+    """
+
     def __init__(
-        self, bench: Workbench, survey: Survey, evidence: Evidence, judge: Judge, deadline: float
+        self,
+        job: Job,
+        variants: VariantBuilder,
+        quantizable: Quantizable,
+        split: SampleSplit,
+        judge: Judge,
+        choices: Sequence[Decision],
+        deadline: Deadline,
     ) -> None:
-        self._bench, self._survey, self._evidence, self._judge = bench, survey, evidence, judge
-        self._job, self._budget = bench.job, bench.job.options.error_budget
-        self._is_timed = self._job.options.timing_decides
-        self._deadline = deadline if self._is_timed else math.inf
-        self._run_seconds = 0.0
-        self.costs: Costs = measured_costs(bench, survey) if self._is_timed else estimated_costs(survey)
-        self.sensitivities = assumed_sensitivities(survey.units)
+        self._job, self._variants, self._quantizable = job, variants, quantizable
+        self._split, self._judge, self._choices = split, judge, chosen_variants(choices)
+        self._budget, self._is_timed = job.options.error_budget, job.options.timing_decides
+        self._deadline = deadline if self._is_timed else replace(deadline, seconds=math.inf)
+        self._estimated = estimated_costs(quantizable)
+        self.costs: Costs = measured_costs(job, quantizable, choices) if self._is_timed else self._estimated
+        self.sensitivities = assumed_sensitivities(quantizable.units)
         self.points: list[Point] = []
+        self._fallbacks_run: list[Point] = []
 
     def best(self) -> Point | None:
-        """None if nothing inside the budget is faster than fp32."""
-        rungs = ladder(self.costs, self.sensitivities)
-        if len(rungs) == 1:
-            return None
-        if self.point(rungs[0].assignment).needs > self._budget:
-            units = [unit for unit in self._survey.units if unit in rungs[0].assignment]
-            self.sensitivities = measured_sensitivities(
-                self._bench, units, self._evidence, self._judge, self._runs()
-            )
-            rungs = ladder(self.costs, self.sensitivities)
-            self._descend(rungs)
-        self._fill_curve(rungs)
-        inside = [point for point in self.points if point.needs <= self._budget]
-        if not self._is_timed:
-            return max(inside, key=lambda point: self.costs.pruned(point.assignment)[1], default=None)
-        faster = {p.speedup.median: p for p in inside if p.speedup and outcome(p.speedup) == "faster"}
-        return faster[max(faster)] if faster else None
+        """The fastest point inside the budget, or None if none is faster than fp32."""
+        front = pareto_front(self.costs, self.sensitivities)
+        if front[0].assignment and self.point(front[0].assignment).needs > self._budget:
+            front = self._measured_front(self.costs)
+            self._descend(front)
+        if self._fastest() is not None:
+            self._fill_curve(front)
+            return self._fastest()
+        for assignment in self._fallbacks():
+            self._fallbacks_run.append(point := self.point(assignment))
+            if self._is_acceptable(point):
+                return point
+        return None
 
-    def _runs(self) -> int:
-        if not self._is_timed or not self._run_seconds:
-            return _UNTIMED_RUNS
-        return max(8, int(_WEIGHING_SHARE * (self._deadline - time.monotonic()) / self._run_seconds))
+    def suggestion(self) -> Suggestion | None:
+        """The least budget under which a run that ended in fp32 is sure to find a faster model."""
+        offers = [
+            Suggestion(_rounded_up(_SUGGESTED_ROOM * point.needs), point.speedup.median)
+            for point in self._fallbacks_run
+            if point.speedup and point.is_faster and math.isfinite(point.needs)
+            if point.speedup.median >= _SUGGESTED_SPEEDUP
+        ]
+        return min(offers, key=lambda offer: offer.budget, default=None)
 
-    def _descend(self, rungs: Sequence[Rung]) -> None:
-        """Narrow the gap between a rung that fails and one that passes, aiming by the last miss."""
-        failing, passing, last = 0, len(rungs) - 1, 0
+    def point(self, assignment: Assignment) -> Point:
+        """The assignment's error and speed in the whole model. Each is measured once."""
+        if known := next((point for point in self.points if point.assignment == assignment), None):
+            return known
+        self._job.progress(f"int8: trying {len(forms_by_layer(assignment))} layers")
+        conversion = functools.partial(self._quantizable.rule, assignment)
+        variant = self._variants.build(conversion, self._choices, finished=True)
+        try:
+            score, worst = self._split.errors(self._judge, variant.file, variant.model)
+            needs = max(score.typical * self._split.margin, worst * _SLACK)
+            point = Point(assignment, score, worst, needs, self._speedup(variant))
+        except RunFailed:
+            point = Point(assignment, Score(math.inf, math.inf), math.inf, math.inf, None)
+        self.points.append(point)
+        return point
+
+    def _is_acceptable(self, point: Point) -> bool:
+        return point.needs <= self._budget and (point.is_faster or not self._is_timed)
+
+    def _fastest(self) -> Point | None:
+        def speed(point: Point) -> float:
+            if self._is_timed and point.speedup is not None:
+                return point.speedup.median
+            return self.costs.pruned(point.assignment)[1]
+
+        return max(filter(self._is_acceptable, self.points), key=speed, default=None)
+
+    def _fallbacks(self) -> Iterator[Assignment]:
+        if pareto_front(self._estimated, self.sensitivities)[0].assignment:
+            yield from _spread(self._measured_front(self._estimated))
+
+    def _measured_front(self, costs: Costs) -> list[Prediction]:
+        self.sensitivities = self.sensitivities | self._measured_sensitivities
+        return pareto_front(costs, self._measured_sensitivities)
+
+    @functools.cached_property
+    def _measured_sensitivities(self) -> dict[Unit, float]:
+        """The sensitivities. The fallbacks rest on them, so counts and not the clock decide the runs."""
+        units, runs = self._quantizable.units, _UNTIMED_RUNS
+        if self._is_timed:
+            milliseconds = 1000 * _SENSITIVITY_SHARE * self._job.options.tune_seconds
+            runs = max(_LEAST_RUNS, int(min(milliseconds / estimated_milliseconds(units), 1e9)))
+        else:
+            gaining = pareto_front(self._estimated, self.sensitivities)[0].assignment
+            units = [unit for unit in units if unit in gaining]
+        return measured_sensitivities(self._job, self._variants, units, self._split, self._judge, runs)
+
+    def _descend(self, front: Sequence[Prediction]) -> None:
+        """Narrow the gap between an assignment that fails and one that passes, aiming by the last miss."""
+        failing, passing, last = 0, len(front) - 1, 0
         for tries in range(_MOST_TRIES):
-            is_late = time.monotonic() > self._deadline and (
-                tries >= _LEAST_TRIES or passing < len(rungs) - 1
-            )
+            is_late = self._deadline.has_passed and (tries >= _LEAST_TRIES or passing < len(front) - 1)
             if passing - failing < 2 or is_late:
                 return
-            if rungs[failing + 1].saving <= (1 + _CLOSE_ENOUGH) * rungs[passing].saving:
+            if front[failing + 1].saving <= (1 + _CLOSE_ENOUGH) * front[passing].saving:
                 return
-            needs = self.point(rungs[last].assignment).needs
+            needs = self.point(front[last].assignment).needs
             index = (failing + passing) // 2
             if 0 < needs < math.inf and tries % 3 != 2:
-                aim = 0.97 * rungs[last].error * self._budget / needs
-                index = next((i for i in range(failing + 1, passing) if rungs[i].error <= aim), passing - 1)
+                aim = 0.97 * front[last].error * self._budget / needs
+                index = next((i for i in range(failing + 1, passing) if front[i].error <= aim), passing - 1)
             last = index
-            if self.point(rungs[index].assignment).needs <= self._budget:
+            if self.point(front[index].assignment).needs <= self._budget:
                 passing = index
             else:
                 failing = index
 
-    def _fill_curve(self, rungs: Sequence[Rung]) -> None:
-        """Measure some slower rungs too, for a user who wants less error."""
-        for share in (0.7, 0.4, 0.2):
-            if len(self.points) < _CURVE_POINTS and time.monotonic() < self._deadline:
-                rung = next(rung for rung in rungs if rung.saving <= share * rungs[0].saving)
-                if rung.assignment:
-                    self.point(rung.assignment)
+    def _fill_curve(self, front: Sequence[Prediction]) -> None:
+        """Run some slower assignments too, for a user who wants less error."""
+        for assignment in _spread(front)[1:]:
+            if len(self.points) < len(_SPREAD) and not self._deadline.has_passed:
+                self.point(assignment)
 
-    def point(self, assignment: Assignment) -> Point:
-        if known := next((point for point in self.points if point.assignment == assignment), None):
-            return known
-        self._job.progress(f"int8: trying {sum(len(unit.layers) for unit in assignment)} layers")
-        rule_for = functools.partial(self._survey.rule, assignment)
-        file, model = self._bench.variant(rule_for, finished=True)
-        try:
-            point = Point(assignment, *self._errors(file, model), self._speedup(file))
-        except RunFailed:
-            point = Point(assignment, Score(math.inf, math.inf), math.inf, None)
-        self.points.append(point)
-        return point
+    @functools.cached_property
+    def _fp32(self) -> Variant:
+        return self._variants.build(choices=self._choices, finished=True)
 
-    def _errors(self, file: Source, model: Model) -> tuple[Score, float]:
-        held_out, fitted, judge = self._evidence.held_out, self._evidence.calibration, self._judge
-        with contextlib.closing(judge.results(file, model, [*held_out, *fitted])) as results:
-            score = judge.score(held_out, list(itertools.islice(results, len(held_out))))
-            needs = max(score.typical * self._evidence.margin, score.worst * _SLACK)
-            # The samples that a model was fitted to can only speak against it.
-            if needs <= self._budget:
-                needs = max(needs, judge.score(fitted, list(results)).worst * _SLACK)
-        return score, needs
+    def _speedup(self, variant: Variant) -> Estimate:
+        reference = self._job.reference
+        feed = reference.feed_of(reference.trials[0])
+        entrants = [(self._variants.runnable(each.file), feed) for each in (self._fp32, variant)]
+        return self._job.timer.race(entrants, seconds=0.7, rounds=(5, 30)).speedup(1)
 
-    def _speedup(self, file: Source) -> Estimate:
-        job = self._job
-        feed = job.reference.feed_of(job.reference.trials[0])
-        entrants = [(runnable(self._bench.rival), feed), (runnable(file), feed)]
-        times = race(job.runtime, entrants, job.options.threads, seconds=0.7, rounds=(5, 30))
-        self._run_seconds = times.milliseconds(0).median / 1000
-        return times.speedup(1)
+
+def _spread(front: Sequence[Prediction]) -> list[Assignment]:
+    """A few assignments along the front, the fastest first, and fp32 not among them."""
+    # The slowest stands in where the next after it is fp32.
+    quantized = front[:-1]
+    picks = (
+        next((each for each in quantized if each.saving <= share * front[0].saving), quantized[-1])
+        for share in _SPREAD
+        if quantized
+    )
+    return [each.assignment for each in dict.fromkeys(picks)]
+
+
+def _rounded_up(number: float) -> float:
+    """The next number of two digits, so that what is printed is no smaller."""
+    return float(decimal.Context(prec=2, rounding=decimal.ROUND_UP).create_decimal(number))

@@ -13,17 +13,17 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.layer import LAYERS
-from onnxopt.check.probes import find_probes
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import FLOAT, Array, name_of
+from onnxopt.job import Job
 from onnxopt.rewrite import Builder, Outcome, Rule, Stage, op
 from onnxopt.runtime.loading import runnable
 from onnxopt.runtime.process import RunFailed
-from onnxopt.search.int8.evidence import Evidence
 from onnxopt.search.int8.judge import Judge
+from onnxopt.search.int8.split import SampleSplit
 from onnxopt.search.int8.unit import Unit
-from onnxopt.search.int8.workbench import Workbench
+from onnxopt.search.variants import VariantBuilder
 
 # An error this large says only that the unit must stay as it is.
 _RUINOUS = 10.0
@@ -39,18 +39,21 @@ def assumed_sensitivities(units: Sequence[Unit]) -> dict[Unit, float]:
 
 
 def measured_sensitivities(
-    bench: Workbench, units: Sequence[Unit], evidence: Evidence, judge: Judge, runs: int
+    job: Job, variants: VariantBuilder, units: Sequence[Unit], split: SampleSplit, judge: Judge, runs: int
 ) -> dict[Unit, float]:
-    """With fewer runs than units, neighbours share one. With more, each unit is tried on several samples."""
-    job, rng, found = bench.job, np.random.default_rng(0), assumed_sensitivities(units)
+    """The squared output error for each unit of noise, measured in about `runs` runs.
+
+    With fewer runs than units, neighbours share one. With more, each unit is tried on several samples.
+    """
+    rng, found = np.random.default_rng(0), assumed_sensitivities(units)
     size = math.ceil(len(units) / runs)
     groups = [units[start : start + size] for start in range(0, len(units), size)]
-    trials = evidence.calibration[: runs // len(groups)]
+    trials = split.calibration[: runs // len(groups)]
     inlets = {layer: f"noise:{name_of(layer.node)}" for unit in units for layer in unit.layers}
     names = {name_of(layer.node): name for layer, name in inlets.items()}
     squares = np.zeros(len(groups))
-    file, model = bench.variant(lambda model: _inlet_rule(model, names), finished=False)
-    noisy = runnable(file, find_probes(model, ()))
+    variant = variants.build(lambda model: _inlet_rule(model, names))
+    noisy = runnable(variant.file, job.reference.probes_for(variant.model))
     with job.runtime.session(noisy, optimized=True, threads=job.options.threads) as session:
         for sample, trial in enumerate(trials):
             quiet = job.reference.feed_of(trial) | dict.fromkeys(names.values(), np.zeros(1, np.float32))
@@ -58,7 +61,9 @@ def measured_sensitivities(
             if not sample and judge.distance(wanted, session.run(quiet)):
                 return found  # The model's own noise would drown ours.
             for index, group in enumerate(groups):
-                job.progress(f"int8: weighing layer {index + 1} of {len(groups)}, on sample {sample + 1}")
+                job.progress(
+                    f"int8: feeding noise to layer {index + 1} of {len(groups)}, on sample {sample + 1}"
+                )
                 noise = {
                     inlets[layer]: _noise(rng, unit.result_shape(layer, sample), layer.out_axis, _level(unit))
                     for unit in group
@@ -79,6 +84,7 @@ def measured_sensitivities(
 
 
 def _level(unit: Unit) -> float:
+    """The noise to feed in: that of the unit's most accurate form."""
     return min(map(unit.noise, unit.forms))
 
 
@@ -89,6 +95,7 @@ def _noise(rng: np.random.Generator, shape: tuple[int, ...], axis: int, mean_squ
 
 
 def _inlet_rule(model: Model, names: Mapping[str, str]) -> Rule:
+    """The rule that adds a new input of the model to each named layer's result. It adds those inputs now."""
     inlets = {
         node: Value(name=names[name_of(node)], type=ir.TensorType(FLOAT))
         for node in model.graph

@@ -1,4 +1,7 @@
-"""Exact changes of basis that make the input of a dense layer easier to round. The weights undo them."""
+"""Exact changes of basis that make the input of a dense layer easier to round. The weights undo them.
+
+They are SmoothQuant's scaling of the channels, a centring, and a Hadamard rotation as in QuaRot.
+"""
 
 from __future__ import annotations
 
@@ -35,14 +38,14 @@ class Smoothing:
     centre: Array
     divisors: Array
     rotates: bool = False
-    # The extra room that a fixed grid needs for it.
+    # The extra room that a static range needs for it.
     overshoot: float = 1.0
 
     def rows(self, x: Array) -> Array:
         return self._rotated((x - self.centre) / self.divisors)
 
     def weights(self, matrix: Array) -> Array:
-        """For weights of [output, input]. The centre is left for the bias."""
+        """Weights of [output, input] that undo the smoothing. The centre is left for the bias."""
         return self._rotated(matrix * self.divisors)
 
     def _rotated(self, array: Array) -> Array:
@@ -51,6 +54,7 @@ class Smoothing:
         )
 
     def build(self, g: Builder, layers: Sequence[Layer]) -> Value:
+        """The smoothed input of the layers."""
         x, count = self._scaled(g, layers), len(self.divisors)
         if not self.rotates:
             return x
@@ -71,6 +75,7 @@ class Smoothing:
 
 
 def _into_norm(g: Builder, own: Affine) -> Value | None:
+    """The LayerNormalization before, with the scale and shift folded in, if there is one."""
     norm = own.x.producer()
     if norm is None or kind(norm) != "LayerNormalization" or len(norm.outputs) > 1:
         return None
@@ -82,6 +87,6 @@ def _into_norm(g: Builder, own: Affine) -> Value | None:
 
 
 def _into_chain(g: Builder, own: Affine) -> Value | None:
-    """Such as the Mul and Add at the end of a norm that is spelled out."""
+    """The Mul and Add before, as of a spelled-out norm, with the scale and shift folded in."""
     chain = chain_to(own.x)
     return chain.then(own).build(g) if chain.scales and chain.along(-1, own.scale.size) else None

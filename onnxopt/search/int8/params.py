@@ -1,4 +1,4 @@
-"""The 256 levels that an activation is rounded to, and the nodes that take it there and back."""
+"""The scale and zero point of an activation, and the nodes that quantize and dequantize it."""
 
 from __future__ import annotations
 
@@ -17,16 +17,19 @@ _TINY = 1e-12
 _SHARES = np.geomspace(1.25, 0.25, 15)
 # An outlier says more than its square suggests, and other inputs will have larger ones.
 _CLIPPING_WEIGHT = 8
-_INTEGERS = Mark[dict["Coding", Value]]("integers")
+_INTEGERS = Mark[dict["Encoding", Value]]("integers")
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantParams:
+    """x ≈ scale · (q − zero), for q in uint8."""
+
     scale: float
     zero: int
 
     @classmethod
-    def spanning(cls, low: float, high: float) -> Grid:
+    def spanning(cls, low: float, high: float) -> QuantParams:
+        """The parameters whose range is from low to high, widened to hold 0."""
         low, high = min(float(low), 0), max(float(high), 0)
         scale = max(high - low, _TINY) / 255
         return cls(scale, round(-low / scale))
@@ -36,6 +39,7 @@ class Grid:
         return np.array(self.scale, np.float32), np.array(self.zero, np.uint8)
 
     def snap(self, data: Array) -> Array:
+        """The data after it has been quantized and dequantized."""
         return np.asarray(np.clip(np.rint(data / self.scale), -self.zero, 255 - self.zero) * self.scale)
 
     def quantize(self, g: Builder, x: Value) -> Value:
@@ -46,10 +50,10 @@ class Grid:
 
 
 @dataclass(frozen=True, eq=False)
-class Coding:
-    """How a value of a region is held in integers: its channels are equalized, and put on one grid."""
+class Encoding:
+    """How a value of a region is held in integers: its channels are equalized, and then quantized."""
 
-    grid: Grid
+    params: QuantParams
     divisors: Array = field(default_factory=lambda: np.ones(1, np.float32))
     # The number of axes after that of the channels.
     spatial: int = 0
@@ -58,12 +62,12 @@ class Coding:
         """The integers of x. Those that it was decoded from, or that another reader has made, serve again."""
         known = _INTEGERS.get(x) or _INTEGERS.set(x, {})
         if self not in known or (node := known[self].producer()) is None or node.graph is None:
-            known[self] = self.grid.quantize(g, self._times(g, x, 1 / self.divisors))
+            known[self] = self.params.quantize(g, self._times(g, x, 1 / self.divisors))
         return known[self]
 
     def decode(self, g: Builder, integers: Value) -> Value:
-        """These nodes lose their readers, and go, as the steps that follow take the integers."""
-        x = self._times(g, self.grid.dequantize(g, integers), self.divisors)
+        """The floats that the integers stand for. These nodes go if every reader takes the integers."""
+        x = self._times(g, self.params.dequantize(g, integers), self.divisors)
         _INTEGERS.set(x, {self: integers})
         return x
 
@@ -71,8 +75,10 @@ class Coding:
         return x if factors.size == 1 else g.op("Mul", x, factors.reshape(-1, *[1] * self.spatial))
 
 
-def search_grid(typical: Array, peaks: Array, count: int, headroom: float, ceiling: float = np.inf) -> Grid:
-    """The grid that best trades rounding against clipping, for a tensor of `count` elements.
+def search_params(
+    typical: Array, peaks: Array, count: int, headroom: float, ceiling: float = np.inf
+) -> QuantParams:
+    """The parameters that best trade rounding against clipping, for a tensor of `count` elements.
 
     `typical` is a random few of them, and `peaks` are the extremes, which such a draw would miss.
     """
@@ -87,7 +93,7 @@ def search_grid(typical: Array, peaks: Array, count: int, headroom: float, ceili
     low, high = min(float(peaks.min()), 0), max(float(peaks.max()), 0)
     high = min((float(high * share) for share in _SHARES), key=lambda bound: error(low, bound))
     low = min((float(low * share) for share in _SHARES), key=lambda bound: error(bound, high))
-    return Grid.spanning(low * headroom, min(high * headroom, ceiling))
+    return QuantParams.spanning(low * headroom, min(high * headroom, ceiling))
 
 
 def stored_as(g: Builder, integers: Array, scale: Array, axis: int) -> Value:

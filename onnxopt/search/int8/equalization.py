@@ -1,4 +1,8 @@
-"""Evening out the channels of an activation, so that one grid suits them all."""
+"""Divisors that even out the channels of an activation, so that one scale suits them all.
+
+The weights take the divisors in. For dense layers that is SmoothQuant, and between Convs cross-layer
+equalization.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,9 @@ _BLIND_OVERSHOOT = 2.0
 
 
 @dataclass(frozen=True)
-class Balance:
+class Equalization:
+    """divisor = peak^strength / weight^(1 − strength), for each channel."""
+
     # [2 · sample, channel], as calibration saw them.
     peaks: Array
     # The largest weight that each channel meets.
@@ -28,7 +34,7 @@ class Balance:
         return self._divisors(np.abs(self.peaks))
 
     def _divisors(self, reach: Array) -> Array:
-        """A channel that calibration found quiet may be loud on other inputs, so none is raised by much."""
+        """The divisors for these peaks. None is very small, as a quiet channel may be loud elsewhere."""
         data, weights = (
             np.maximum(size, self.floor * size.mean() + 1e-12) for size in (reach.max(0), self.weights)
         )
@@ -37,17 +43,17 @@ class Balance:
 
     @property
     def overshoot(self) -> float:
-        """How much more room a fixed grid needs once the channels are balanced.
+        """How much more room a static range needs once the channels are equalized.
 
         Each sample in turn plays the unseen input to divisors that are fitted to the others.
         """
         reach = np.abs(self.peaks).reshape(-1, 2, self.peaks.shape[1]).max(1) + 1e-12
         if len(reach) == 1:
             return _BLIND_OVERSHOOT
-        balanced, plain = 1.0, 1.0
+        equalized, plain = 1.0, 1.0
         for index, unseen in enumerate(reach):
             others = np.delete(reach, index, 0)
             divisors = self._divisors(others)
-            balanced = max(balanced, float((unseen / divisors).max() / (others / divisors).max()))
+            equalized = max(equalized, float((unseen / divisors).max() / (others / divisors).max()))
             plain = max(plain, float(unseen.max() / others.max()))
-        return max(1.0, balanced / plain**0.5)
+        return max(1.0, equalized / plain**0.5)

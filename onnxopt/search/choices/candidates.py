@@ -5,26 +5,28 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import time
-from collections.abc import Generator, Hashable, Mapping, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.work import SampleShapes, Shape, work
 from onnxopt.check.compare import Tolerance, worst
 from onnxopt.check.trace import Trace
-from onnxopt.graph.cut import cut_out
 from onnxopt.graph.nodes import given_inputs, kind, reads, upstream
 from onnxopt.graph.ops import ELEMENTWISE
-from onnxopt.graph.values import dims, is_constant, is_tensor, shape_key, size, stored_bytes
+from onnxopt.graph.values import is_constant, is_tensor, size, stored_bytes
 from onnxopt.rewrite import Rule
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.guards import new_constants
 from onnxopt.rewrite.site import Proposal, Site
 from onnxopt.rules.conv.common import SAMPLE_SHAPE
-from onnxopt.runtime.process import Feed, RunFailed, Runnable
-from onnxopt.runtime.timing import Race, race
-from onnxopt.search.choices.plan import ORIGINAL, UNTIMED
+from onnxopt.runtime.process import RunFailed
+from onnxopt.runtime.timer import Entrant, RegionTime, Timer, region_entrant
+from onnxopt.search.deadline import Deadline
+from onnxopt.search.plan import ORIGINAL
+
+UNTIMED = "the time for tuning ran out"
 
 # A fifth of what the final check allows, as the errors of a model's layers add up.
 _MOST_ERROR = 2e-5
@@ -32,12 +34,13 @@ _MOST_ERROR = 2e-5
 _PRICE_OF_ERROR = 1.04
 # Below this share of the model's work, no gain can be told from noise.
 _LEAST_SHARE = 0.002
-# In multiply-adds: moving one number through memory, and calling one kernel.
-_MOVE, _CALL = 12, 50_000
+_ROUNDS = (2, 15)
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """The times of a candidate's variants, each cut out of the model, and the best of them."""
+
     # By variant, and under ORIGINAL.
     milliseconds: dict[str, float] = field(default_factory=dict)
     best: str | None = None
@@ -86,14 +89,16 @@ class Candidate:
         return {node for value in values if (node := value.producer()) and node not in self.nodes}
 
 
-class Survey:
-    def __init__(self, driver: Driver, trace: Trace, threads: int | None) -> None:
-        self._driver, self._trace, self._threads = driver, trace, threads
-        self._shapes: dict[Hashable, tuple[int, ...]] = {}
+class CandidateTimer:
+    """Finds the candidates in a driver's model, and times each on the data that reaches it."""
+
+    def __init__(self, driver: Driver, trace: Trace, timer: Timer) -> None:
+        self._driver, self._trace, self._timer = driver, trace, timer
+        self._shapes = SampleShapes(trace.shapes)
         self._measured: dict[Hashable, Measurement] = {}
 
     def candidates(self, rules: Sequence[Rule]) -> list[Candidate]:
-        """Those that are worth timing, the costliest first."""
+        """The candidates of these rules that are worth timing, the costliest first."""
         sites: list[Site] = []
         # What runs in a subgraph has no sample to be timed on.
         self._driver.run_rules(
@@ -104,17 +109,17 @@ class Survey:
 
     @functools.cached_property
     def _least_work(self) -> float:
-        return _LEAST_SHARE * self._work(list(self._driver.model.graph))
+        return _LEAST_SHARE * work(self._driver.model.graph, self._shape)
 
-    def measure(self, candidates: Sequence[Candidate], deadline: float) -> None:
-        """The costliest is timed even if the deadline has passed."""
+    def measure(self, candidates: Sequence[Candidate], deadline: Deadline) -> None:
+        """Give each candidate its measurement. The costliest is timed even if the deadline has passed."""
         distinct = {
             each.key: each for each in reversed(candidates) if each.key not in self._measured
         }.values()
         self._trace.data([value for each in distinct for value in (*each.inputs, *each.results)])
         for candidate in candidates:
             if candidate.key not in self._measured and (
-                candidate is candidates[0] or time.monotonic() < deadline
+                candidate is candidates[0] or not deadline.has_passed
             ):
                 self._measured[candidate.key] = self._time(candidate)
             candidate.measurement = self._measured.get(candidate.key, candidate.measurement)
@@ -128,17 +133,17 @@ class Survey:
             nodes = upstream(results, set(first[1].removed.nodes).__contains__)
         key = (site.rule.name, *map(self._signature, nodes))
         result_bytes = 4 * sum(math.prod(self._shape(value)) for value in results)
-        return Candidate(site.id, site.place, site, nodes, results, key, self._work(nodes), result_bytes)
+        return Candidate(
+            site.id, site.place, site, nodes, results, key, work(nodes, self._shape), result_bytes
+        )
 
-    def _shape(self, value: Value) -> tuple[int, ...]:
-        if size(value) is not None or not is_tensor(value):
-            return tuple(map(int, dims(value) or ()))
-        if shape_key(value) not in self._shapes:  # One run for all is far quicker than one for each.
+    def _shape(self, value: Value) -> Shape:
+        if size(value) is None and not is_tensor(value):
+            return ()
+        if not self._shapes.knows(value):  # One run for all is far quicker than one for each.
             results = (each for node in self._driver.model.graph for each in node.outputs if each.name)
-            dynamic = {shape_key(v): v for v in (*results, value) if is_tensor(v) and size(v) is None}
-            missing = {key: each for key, each in dynamic.items() if key not in self._shapes}
-            self._shapes.update(zip(missing, self._trace.shapes(list(missing.values())), strict=True))
-        return self._shapes[shape_key(value)]
+            self._shapes.learn(filter(is_tensor, (*results, value)))
+        return self._shapes.of(value)
 
     def _signature(self, node: Node) -> Hashable:
         return (
@@ -146,21 +151,6 @@ class Survey:
             str(sorted(map(str, node.attributes.values()))),
             *map(self._shape, given_inputs(node)),
         )
-
-    def _work(self, nodes: Sequence[Node]) -> float:
-        """A rough count, in multiply-adds."""
-        total = 0.0
-        for node in nodes:
-            per_element = _MOVE
-            if node.op_type.endswith(("Conv", "ConvTranspose", "ConvInteger")):
-                per_element += math.prod(self._shape(given_inputs(node)[1])[1:])
-            elif "MatMul" in node.op_type or "Gemm" in node.op_type:
-                per_element += self._shape(given_inputs(node)[0])[-1]
-            counted = node.inputs[0] if kind(node) == "ConvTranspose" else node.outputs[0]
-            total += _CALL + per_element * (
-                math.prod(self._shape(counted)) if counted and counted.name else 0
-            )
-        return total
 
     def _time(self, candidate: Candidate) -> Measurement:
         wanted = self._trace.data(candidate.results)
@@ -174,16 +164,14 @@ class Survey:
         try:
             times = self._race(entrants)
         except RunFailed as failure:
-            entrants = {name: each for name, each in entrants.items() if self._runs(*each)}
+            entrants = {name: each for name, each in entrants.items() if self._runs(each)}
             if ORIGINAL not in entrants or not 1 < len(entrants) <= len(added):
                 return Measurement(reason=f"it does not run: {failure}")
             times = self._race(entrants)
-        milliseconds = {name: times.milliseconds(index).low for index, name in enumerate(entrants)}
+        milliseconds = {name: each.milliseconds for name, each in times.items()}
         errors = {
-            name: worst(
-                [Tolerance().compare(a, b) for a, b in zip(wanted, outputs.values(), strict=True)]
-            ).error
-            for name, outputs in zip(entrants, times.outputs, strict=True)
+            name: worst([Tolerance().compare(a, b) for a, b in zip(wanted, each.outputs, strict=True)]).error
+            for name, each in times.items()
         }
         exact = [
             name for name in added if errors.get(name, math.inf) <= max(_MOST_ERROR, 2 * errors[ORIGINAL])
@@ -195,21 +183,19 @@ class Survey:
         )
         return Measurement(milliseconds, best, added[best])
 
-    def _race(self, entrants: Mapping[str, tuple[Runnable, Feed]]) -> Race:
-        models, seconds = list(entrants.values()), 0.06 * len(entrants)
-        return race(self._trace.runtime, models, self._threads, seconds=seconds, rounds=(2, 15), outputs=True)
+    def _race(self, entrants: dict[str, Entrant]) -> dict[str, RegionTime]:
+        return dict(zip(entrants, self._timer.time_regions(list(entrants.values()), _ROUNDS), strict=True))
 
-    def _runs(self, model: Runnable, feed: Feed) -> bool:
+    def _runs(self, entrant: Entrant) -> bool:
+        model, feed = entrant
         return self._trace.runtime.failure(model, [feed], optimized=True) is None
 
-    def _entrant(self, nodes: Sequence[Node], results: Sequence[Value]) -> tuple[Runnable, Feed]:
-        cut = cut_out(self._driver.model, nodes, results)
-        feed = dict(zip(cut.inputs, self._trace.data(list(cut.inputs.values())), strict=True))
-        return Runnable(cut.proto.SerializeToString()), feed
+    def _entrant(self, nodes: Sequence[Node], results: Sequence[Value]) -> Entrant:
+        return region_entrant(self._driver.model, nodes, results, self._trace.data)
 
 
 def _proposals(site: Site) -> Generator[tuple[str, Proposal], None, None]:
-    """Each is valid until the next is asked for."""
+    """The variants that the rule offers at the site. Each is valid until the next is asked for."""
     for variant in site.rule.variants or ("",):
         with site.propose(variant) as outcome:
             if isinstance(outcome, Proposal):
@@ -217,7 +203,7 @@ def _proposals(site: Site) -> Generator[tuple[str, Proposal], None, None]:
 
 
 def _added_bytes(proposal: Proposal) -> int:
-    """Stored, or computed at load from what is stored."""
+    """The bytes that a patch adds to the weights in memory, be they stored or computed at load."""
     at_load = (node.outputs[0] for node in proposal.patch.nodes if all(map(is_constant, given_inputs(node))))
     stored = sum(map(stored_bytes, new_constants(proposal.patch))) - sum(
         map(stored_bytes, proposal.removed.constants)

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.graph.values import static_dim
 from onnxopt.inputs.feeds import Trial
 from onnxopt.runtime.process import Feed
+from onnxopt.search.int8.judge import Judge, Score
 
 _MOST_CALIBRATION = 16
 # With fewer samples than this on either side, the user is warned.
@@ -19,18 +21,35 @@ _ENOUGH = 3
 
 
 @dataclass(frozen=True)
-class Evidence:
+class SampleSplit:
+    """The samples that calibrate, and the held-out ones on which the error is judged."""
+
     calibration: Sequence[Trial]
     held_out: Sequence[Trial]
+    # The samples, as they were given, that are not held out. They can only speak against a model.
+    others: Sequence[Trial]
 
     @classmethod
-    def of(cls, trials: Sequence[Trial], original: Model) -> Evidence:
-        real = [trial for trial in trials if trial.is_real]
-        if len(real) == 1:
-            real = _rows(real[0], original)
-        calibration = real[::2][:_MOST_CALIBRATION]
-        used = set(map(id, calibration))
-        return cls(calibration, [trial for trial in real if id(trial) not in used] or real)
+    def of(cls, trials: Sequence[Trial], original: Model) -> SampleSplit:
+        """Every second real sample calibrates. A single one is split along its batch, if it can be."""
+        given = [trial for trial in trials if trial.is_real]
+        parts = _rows(given[0], original) if len(given) == 1 else given
+        calibration = parts[::2][:_MOST_CALIBRATION]
+        held_out = _without(parts, calibration) or parts
+        return cls(calibration, held_out, _without(given, held_out))
+
+    def errors(
+        self, judge: Judge, file: Source, model: Model, also_run: Sequence[Trial] = ()
+    ) -> tuple[Score, float]:
+        """A model's score on the held-out samples, and its largest error on any sample.
+
+        Raises RunFailed if it does not run on them, or on the trials of `also_run`.
+        """
+        results = list(judge.results(file, model, [*self.held_out, *self.others, *also_run]))
+        count = len(self.held_out)
+        score = judge.score(self.held_out, results[:count])
+        rest = judge.score(self.others, results[count : count + len(self.others)]) if self.others else score
+        return score, max(score.worst, rest.worst)
 
     @property
     def is_circular(self) -> bool:
@@ -60,6 +79,10 @@ class Evidence:
             f"The evidence is thin: {basis}. The error is held {self.margin:.1f} times below the budget, "
             "but other inputs may exceed it. Give 8 or more varied samples."
         )
+
+
+def _without(trials: Sequence[Trial], taken: Sequence[Trial]) -> list[Trial]:
+    return [trial for trial in trials if all(trial is not each for each in taken)]
 
 
 def _rows(trial: Trial, original: Model) -> list[Trial]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from onnxopt.rewrite import Rule, Stage
 from onnxopt.rewrite.driver import Driver
+from onnxopt.rewrite.site import Site
 
 # A later pass builds on what the earlier ones made. None stands for every choice that is not named. The
 # number is the share of the time for timing candidates by which the pass is to end.
@@ -13,6 +14,7 @@ _PASSES = (("pad_channels", 0.2), (None, 0.4), ("fast_convolution", 0.85), ("con
 
 
 def passes(driver: Driver) -> Iterator[tuple[list[Rule], float]]:
+    """The choice rules of each pass, and the share of the time by which it is to end."""
     choices = driver.rules_of(Stage.CHOICE)
     named = dict(_PASSES)
     for name, end in _PASSES:
@@ -24,16 +26,22 @@ def passes(driver: Driver) -> Iterator[tuple[list[Rule], float]]:
 
 def apply_pass(driver: Driver, rules: list[Rule], chosen: Mapping[str, str]) -> None:
     """Apply the variants that are chosen by id, and tidy up round them."""
-    stages = Stage.SIMPLIFY, Stage.RESTRUCTURE, Stage.RUNTIME
-    driver.run_and_tidy(rules, *stages, choose=lambda site: chosen.get(site.id))
+
+    def choose(site: Site) -> str | None:
+        # A stored plan may name a variant that the rule no longer has.
+        variant = chosen.get(site.id)
+        return variant if variant in (site.rule.variants or ("",)) else None
+
+    driver.run_and_tidy(rules, Stage.SIMPLIFY, Stage.RESTRUCTURE, Stage.RUNTIME, choose=choose)
 
 
-def apply_all(driver: Driver, chosen: Mapping[str, str]) -> None:
+def apply_choices(driver: Driver, chosen: Mapping[str, str]) -> None:
+    """Apply the variants that are chosen by id, pass by pass. One whose site is gone is left out."""
     if chosen:
         for rules, _ in passes(driver):
             apply_pass(driver, rules, chosen)
 
 
 def fuse(driver: Driver) -> None:
-    """What follows the choices. A fused Conv can bring the blocked layout to nodes that had none."""
+    """Write the runtime's fused ops. A fused Conv can bring the blocked layout to nodes that had none."""
     driver.run_and_tidy(driver.rules_of(Stage.RUNTIME, Stage.FUSE), Stage.SIMPLIFY)

@@ -13,32 +13,37 @@ from onnxopt.search.int8.unit import Assignment, Form, Unit
 # A form that saves this share of what a less accurate one saves is as good, within the noise of timing.
 _AS_FAST = 0.985
 # What leaving a Conv out costs depends on its neighbours. It is worked out about this often on the way down.
-_RECKONINGS = 48
+_REPRICINGS = 48
 
 
 @dataclass(frozen=True, eq=False)
-class Rung:
+class Prediction:
+    """An assignment, with the error and the saving that its layers' own figures add up to."""
+
     assignment: Assignment
-    # Both are predictions. The saving is in milliseconds.
     error: float
+    # In milliseconds.
     saving: float
 
 
-def ladder(costs: Costs, sensitivities: Mapping[Unit, float]) -> list[Rung]:
-    """The last rung is fp32. Errors are taken to be independent, so that their squares add up."""
+def pareto_front(costs: Costs, sensitivities: Mapping[Unit, float]) -> list[Prediction]:
+    """The assignments that no other beats on both counts, from the fastest down to fp32.
+
+    Errors are taken to be independent, so that their squares add up.
+    """
     forms = {unit: found for unit in sensitivities if (found := _worthwhile(unit, costs.gains[unit]))}
 
     def square(unit: Unit, form: Form | None) -> float:
         return 0.0 if form is None else sensitivities[unit] * unit.noise(form)
 
-    def rung(assignment: Assignment) -> Rung:
+    def predict(assignment: Assignment) -> Prediction:
         kept, saving = costs.pruned(assignment)
-        return Rung(kept, math.sqrt(sum(square(unit, form) for unit, form in kept.items())), saving)
+        return Prediction(kept, math.sqrt(sum(square(unit, form) for unit, form in kept.items())), saving)
 
-    def price(now: Rung, unit: Unit, form: Form | None) -> float:
+    def price(now: Prediction, unit: Unit, form: Form | None) -> float:
         """The milliseconds given up for each unit of squared error removed."""
         if isinstance(unit, Conv):
-            then = rung(_with(now.assignment, [(unit, form)]))
+            then = predict(_with(now.assignment, [(unit, form)]))
             lost, removed = now.saving - then.saving, now.error**2 - then.error**2
         else:
             present, gains = now.assignment[unit], costs.gains[unit]
@@ -47,9 +52,9 @@ def ladder(costs: Costs, sensitivities: Mapping[Unit, float]) -> list[Rung]:
         return lost / max(removed, 1e-30)
 
     # Pruning comes after the Convs that lose time are out, as the rest of their region may pay by itself.
-    rungs = [rung(_trimmed(costs, {unit: found[0] for unit, found in forms.items()}))]
-    stride = 1 + len(forms) // _RECKONINGS
-    while (now := rungs[-1]).assignment:
+    path = [predict(_trimmed(costs, {unit: found[0] for unit, found in forms.items()}))]
+    stride = 1 + len(forms) // _REPRICINGS
+    while (now := path[-1]).assignment:
         moves = [
             min(
                 ((price(now, unit, f), unit, f) for f in (*forms[unit][forms[unit].index(form) + 1 :], None)),
@@ -58,9 +63,9 @@ def ladder(costs: Costs, sensitivities: Mapping[Unit, float]) -> list[Rung]:
             for unit, form in now.assignment.items()
         ]
         for _, unit, form in sorted(moves, key=_first)[:stride]:
-            if unit in rungs[-1].assignment:
-                rungs.append(rung(_with(rungs[-1].assignment, [(unit, form)])))
-    return _frontier(rungs)
+            if unit in path[-1].assignment:
+                path.append(predict(_with(path[-1].assignment, [(unit, form)])))
+    return _undominated(path)
 
 
 def _first(move: tuple[float, Unit, Form | None]) -> float:
@@ -83,7 +88,7 @@ def _worthwhile(unit: Unit, gains: Mapping[Form, float]) -> list[Form]:
 
 
 def _trimmed(costs: Costs, assignment: Assignment) -> Assignment:
-    """Without the Convs that lose time, unless they are needed."""
+    """The assignment without the Convs that lose time, but for those that hold a region together."""
     for unit in sorted(assignment, key=lambda unit: costs.gains[unit][assignment[unit]]):
         without = _with(assignment, [(unit, None)])
         if (
@@ -94,10 +99,10 @@ def _trimmed(costs: Costs, assignment: Assignment) -> Assignment:
     return assignment
 
 
-def _frontier(rungs: list[Rung]) -> list[Rung]:
-    """A rung is of no use if one further down saves as much."""
-    kept = [rungs[-1]]
-    for rung in reversed(rungs):
-        if rung.saving > kept[-1].saving:
-            kept.append(rung)
+def _undominated(path: list[Prediction]) -> list[Prediction]:
+    """The path, without each assignment that saves no more than a more accurate one."""
+    kept = [path[-1]]
+    for each in reversed(path):
+        if each.saving > kept[-1].saving:
+            kept.append(each)
     return kept[::-1]

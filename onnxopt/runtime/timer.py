@@ -1,0 +1,79 @@
+"""The one object through which an optimization measures time and memory."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import onnx
+from onnx_ir import Node, Value
+
+from onnxopt.graph.cut import cut_out
+from onnxopt.graph.model import Model
+from onnxopt.runtime.memory import peak_megabytes
+from onnxopt.runtime.process import Feed, Runnable, Runtime
+from onnxopt.runtime.profile import NodeTime, profile
+from onnxopt.runtime.timing import Race, race
+
+# A model, and the input that it is measured on.
+Entrant: TypeAlias = tuple[Runnable, Feed]
+
+_SECONDS_PER_REGION = 0.06
+
+
+class RegionTime(NamedTuple):
+    milliseconds: float
+    outputs: list[Any]
+
+
+@dataclass
+class Timer:
+    """Measures models with the job's threads. A test hands the job a subclass that makes its figures up.
+
+    Each measurement raises RunFailed if a model does not run.
+    """
+
+    runtime: Runtime
+    threads: int | None
+
+    def now(self) -> float:
+        """The seconds on the clock that deadlines read."""
+        return time.monotonic()
+
+    def race(self, entrants: Sequence[Entrant], **settings: Any) -> Race:
+        """The times of models that run in turns. The settings are those of `timing.race`."""
+        return race(self.runtime, entrants, self.threads, **settings)
+
+    def time_regions(self, entrants: Sequence[Entrant], rounds: tuple[int, int]) -> list[RegionTime]:
+        """The best time of each cut-out region, as whatever disturbs a short run only adds to it."""
+        times = self.race(entrants, seconds=_SECONDS_PER_REGION * len(entrants), rounds=rounds, outputs=True)
+        return [
+            RegionTime(1000 * min(laps), list(outputs.values()))
+            for laps, outputs in zip(zip(*times.rounds, strict=True), times.outputs, strict=True)
+        ]
+
+    def profile(self, entrant: Entrant, runs: int = 3) -> list[NodeTime]:
+        return profile(self.runtime, *entrant, self.threads, runs)
+
+    def peak_megabytes(self, entrant: Entrant) -> float:
+        return peak_megabytes(*entrant, self.threads, self.runtime.libraries)
+
+
+def region_entrant(
+    model: Model,
+    nodes: Sequence[Node],
+    results: Sequence[Value],
+    data_of: Callable[[Sequence[Value]], Sequence[Any]],
+) -> Entrant:
+    """Some nodes as a model of their own, fed with what `data_of` gives for the values that they read."""
+    cut = cut_out(model, nodes, results)
+    feed = dict(zip(cut.inputs, data_of(list(cut.inputs.values())), strict=True))
+    for info in cut.proto.graph.input:
+        # After an op that we do not know, only the data tells the type.
+        if not info.HasField("type") and isinstance(data := feed[info.name], np.ndarray):
+            dtype = onnx.helper.np_dtype_to_tensor_dtype(data.dtype)
+            info.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, data.shape))
+    return Runnable(cut.proto.SerializeToString()), feed
