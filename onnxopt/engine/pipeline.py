@@ -64,7 +64,7 @@ class Pipeline:
         driver.run(Stage.SIMPLIFY, Stage.RESTRUCTURE)
         if target.runs(Stage.RUNTIME):
             driver.run(Stage.SIMPLIFY, Stage.RUNTIME)
-        plan = self.converter.convert(driver) or Plan()
+        plan = self.converter.convert(driver)
         if target.runs(Stage.CHOICE):
             plan = replace(plan, decisions=self._tuner.choose(driver))
         if target.runs(Stage.FUSE):

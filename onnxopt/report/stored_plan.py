@@ -60,17 +60,17 @@ def _json(path: Path) -> object:
 
 def _plan(report: dict[str, Any], fingerprint: str) -> Plan | None:
     tuning = _field(report, "tuning", dict[str, Any] | None)
-    is_quantized = PRECISIONS[report["precision"]].is_quantized
+    precision = PRECISIONS[report["precision"]]
     if tuning is not None and ("int8" in tuning or "fp16" in tuning):
         plan: Plan = _typed(tuning, Plan, "tuning")
-        if is_quantized and plan.int8 is None:
-            raise _Damaged("tuning.int8 is null")
+        if (precision.is_quantized, precision.stores_fp16) != (plan.int8 is not None, plan.fp16 is not None):
+            raise _Damaged("tuning.int8 or tuning.fp16 does not suit its precision")
         return plan
     # The first plans lack those two fields, and their fingerprint is not of the model as it was given.
-    if tuning is None and not is_quantized:
+    if tuning is None and not precision.is_quantized:
         return None
     plan = Plan() if tuning is None else _typed({**tuning, "int8": None, "fp16": None}, Plan, "tuning")
-    forms = _forms_in_findings(report) if is_quantized else None
+    forms = _forms_in_findings(report) if precision.is_quantized else None
     return dataclasses.replace(plan, fingerprint=fingerprint, int8=forms)
 
 

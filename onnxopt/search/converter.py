@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from onnxopt.check.compare import Tolerance
 from onnxopt.check.reference import Verdict
+from onnxopt.errors import CheckFailed
 from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.job import Job
+from onnxopt.options import Options
 from onnxopt.rewrite.driver import Driver
 from onnxopt.search.plan import Plan
 
@@ -20,10 +22,18 @@ class Converter:
     def __init__(self, job: Job) -> None:
         self.job = job
 
-    def convert(self, driver: Driver) -> Plan | None:
+    def convert(self, driver: Driver) -> Plan:
         """Narrow the numbers of the driver's model through patches, and return what was narrowed."""
         return Plan()
 
     def check(self, file: Source, model: Model) -> Verdict:
         """Judge a finished model against the original."""
         return self.job.reference.check(file, model, Tolerance())
+
+
+def over_budget(options: Options, error: float) -> CheckFailed:
+    """The failure of a stored plan that gives this error."""
+    return CheckFailed(
+        f"With the plan {options.plan}, the error is {error:.3g}, over the budget of "
+        f"{options.error_budget:g}. Run without --plan to choose again."
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -40,9 +41,19 @@ class Fp16Assignment:
     kept_nodes: dict[str, str] = field(default_factory=dict)
     kept_weights: dict[str, str] = field(default_factory=dict)
 
+    @functools.cached_property
+    def node_set(self) -> frozenset[str]:
+        return frozenset(self.nodes)
+
+    @functools.cached_property
+    def weight_set(self) -> frozenset[str]:
+        return frozenset(self.weights)
+
 
 @dataclass(frozen=True)
 class Plan:
+    """What the searches decided for one model. In a report it holds only what was carried out."""
+
     # Of the model as the user gave it.
     fingerprint: str = ""
     # The time that the tuner took.

@@ -10,8 +10,9 @@ import onnxopt
 from onnxopt.check.compare import relative_l2
 from onnxopt.errors import BadInput, CheckFailed
 from onnxopt.graph.protos import graphs
-from onnxopt.search.fp16 import emulation, plan
-from onnxopt.search.fp16.lab import Lab
+from onnxopt.search.fp16 import emulation
+from onnxopt.search.fp16.evaluator import Evaluator
+from onnxopt.search.plan import Fp16Assignment
 from tests.kit import RUNTIME, feed_for, model, rewrite, run, weights
 
 HALF, FLOAT = TensorProto.FLOAT16, TensorProto.FLOAT
@@ -330,17 +331,17 @@ def test_emulation_rounds_and_overflows_as_true_half_does():
 
 def test_check_catches_an_overflow_that_the_runtime_hides(monkeypatch):
     text = "(float[N,4] x) => (float[N,4] y) { a = Mul(x, k)  b = Mul(a, k)  c = Div(b, k)  y = Div(c, k) }"
-    careless = plan.Plan(frozenset("abcy"))
+    careless = Fp16Assignment(list("abcy"))
     monkeypatch.setattr("onnxopt.search.fp16.fit", lambda *_, **__: (careless, 0.0))
     with pytest.raises(CheckFailed, match="in true half precision, y has NaN or infinity"):
         onnxopt.optimize(model(text, k=3000.0), precision="fp16", **ALONE)
 
 
 def test_verified_run_measures_once_and_equals_an_unverified_one(monkeypatch):
-    labs, start = [], Lab.__init__
-    monkeypatch.setattr(Lab, "__init__", lambda *args: labs.append(start(*args)))
+    evaluators, start = [], Evaluator.__init__
+    monkeypatch.setattr(Evaluator, "__init__", lambda *args: evaluators.append(start(*args)))
     before = model(CANCELLING, big=1000.0, **MLP_WEIGHTS)
     result = onnxopt.optimize(before, precision="fp16", **ALONE)
-    assert (result.report.check.method, len(labs)) == ("end to end", 1)
+    assert (result.report.check.method, len(evaluators)) == ("end to end", 1)
     assert 1e-4 < result.report.check.largest_error < 0.01
     assert result.model == onnxopt.optimize(before, precision="fp16", verify=False, **ALONE).model

@@ -15,39 +15,43 @@ from onnxopt.graph.values import is_tensor, name_of
 from onnxopt.job import Job
 from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.process import RunFailed
-from onnxopt.search.converter import Converter
+from onnxopt.search.converter import Converter, over_budget
+from onnxopt.search.fp16.assigner import Assigner
 from onnxopt.search.fp16.convert import HALF, conversion
 from onnxopt.search.fp16.emulation import fence, fences_hold
+from onnxopt.search.fp16.evaluator import Evaluator
 from onnxopt.search.fp16.flow import Flow
 from onnxopt.search.fp16.guards import find_guards, overflowing
-from onnxopt.search.fp16.lab import Lab
-from onnxopt.search.fp16.plan import Plan, Planner
 from onnxopt.search.fp16.regions import findings, regions
 from onnxopt.search.fp16.search import fit
 from onnxopt.search.kept import requested
-from onnxopt.search.snapshot import Snapshot
+from onnxopt.search.plan import Fp16Assignment, Plan
+from onnxopt.search.variants import VariantBuilder
 from onnxopt.text import some
 
 _MOST_LISTED = 5
 
 
-class Half(Converter):
-    def __init__(self, job: Job) -> None:
+class Fp16(Converter):
+    """Converts all that the guards and a search, or a stored plan, do not keep in fp32."""
+
+    def __init__(self, job: Job, stored: Plan | None) -> None:
         super().__init__(job)
+        self._stored = None if stored is None else stored.fp16
         # By the rewrites that came before: only a rollback gives another model to measure.
-        self._plans: dict[tuple[str, ...], tuple[Plan, str]] = {}
+        self._outcomes: dict[tuple[str, ...], tuple[Fp16Assignment, str]] = {}
         # What the check last found wrong with a converted model.
         self._problem: str | None = None
 
-    def convert(self, driver: Driver) -> None:
+    def convert(self, driver: Driver) -> Plan:
         journal = driver.journal
         if driver.limit is not None and len(journal.rewrites) >= driver.limit:
-            return
+            return Plan(fp16=Fp16Assignment())
         flow, history = Flow(driver.model), tuple(rewrite.id for rewrite in journal.rewrites)
-        if history not in self._plans:
-            self._plans[history] = self._plan(flow, driver)
-        plan, outcome = self._plans[history]
-        kept, rule = regions(flow, plan), conversion(plan)
+        if history not in self._outcomes:
+            self._outcomes[history] = self._decide(flow, driver)
+        assignment, outcome = self._outcomes[history]
+        kept, rule = regions(flow, assignment), conversion(assignment)
         if kept and self.job.options.require_fp16:
             listed = some([str(region) for region in kept], _MOST_LISTED, "; ")
             raise CheckFailed(f"--require-fp16 is given, but these have to stay in fp32: {listed}.")
@@ -60,16 +64,19 @@ class Half(Converter):
         driver.run_rules([rule])
         if (fault := journal.faults.get(rule.name)) is not None:
             raise CheckFailed(f"The conversion to fp16 failed, which is a bug in onnxopt: {fault.reason}")
-        for finding in findings(kept, plan, outcome):
+        if len(journal.rewrites) == len(history):  # The driver took no patch.
+            assignment = replace(assignment, nodes=[], weights=[])
+        for finding in findings(kept, assignment, outcome):
             journal.tell(finding)
+        return Plan(fp16=assignment)
 
-    def _plan(self, flow: Flow, driver: Driver) -> tuple[Plan, str]:
-        """The plan, and a sentence on what it rests on."""
+    def _decide(self, flow: Flow, driver: Driver) -> tuple[Fp16Assignment, str]:
+        """The assignment, and a sentence on what it rests on."""
         job = self.job
         kept = requested(job.options.keep_fp32, flow.model, driver.journal)
 
-        def planner(peaks: dict[str, float]) -> Planner:
-            return Planner(
+        def assigner(peaks: dict[str, float]) -> Assigner:
+            return Assigner(
                 flow,
                 find_guards(flow, peaks, kept),
                 weights_only=not job.options.precision_spec.computes_fp16,
@@ -81,23 +88,34 @@ class Half(Converter):
         if failure is None:
             job.progress("Measuring the ranges and the error in half")
             try:
-                lab = Lab(job, flow, Snapshot(job, driver))
+                evaluator = Evaluator(job, flow, VariantBuilder(job, driver))
                 # A wider margin is worth a few nodes in fp32, but not a failed run.
                 is_wary = not (_has_samples(job) or job.options.require_fp16)
-                start = planner(lab.peaks)
-                if lab.large_trials and any(lab.emulated_errors(start.plan(), lab.large_trials)):
-                    start = planner(lab.peaks | overflowing(lab.large_peaks))
-                plan, error = fit(start, lab, job.options.error_budget, is_wary=is_wary)
-                return plan, _measured(job, error)
+                start = assigner(evaluator.peaks)
+                if evaluator.large_trials and any(
+                    evaluator.emulated_errors(start.assign(), evaluator.large_trials)
+                ):
+                    start = assigner(evaluator.peaks | overflowing(evaluator.large_peaks))
+                if self._stored is not None:
+                    return self._measured_again(start.replay(self._stored), evaluator)
+                assignment, error = fit(start, evaluator, job.options.error_budget, is_wary=is_wary)
+                return assignment, _measured(job, error)
             except RunFailed as reason:
                 failure = str(reason)
-        return planner({}).plan(), (
+        return assigner({}).replay(self._stored or Fp16Assignment()), (
             "The model could not be run, so its ranges and its error were not measured, and only its "
             f"structure decided what stays in fp32: {failure.rstrip('.')}."
         )
 
+    def _measured_again(self, assignment: Fp16Assignment, evaluator: Evaluator) -> tuple[Fp16Assignment, str]:
+        """A stored assignment, with its error on this model, whose weights may be others."""
+        options, error = self.job.options, max(evaluator.emulated_errors(assignment, evaluator.trials))
+        if error > options.error_budget:
+            raise over_budget(options, error)
+        return assignment, _measured(self.job, error)
+
     def check(self, file: Source, model: Model) -> Verdict:
-        """As the runtime computes it, and then as half-precision hardware would."""
+        """Judge the model as the runtime computes it, and then as half-precision hardware would."""
         reference, budget = self.job.reference, Budget(self.job.options.error_budget)
         verdict = reference.check(file, model, budget)
         results = (value for node in model.nodes() for value in node.outputs if is_tensor(value))

@@ -1,4 +1,4 @@
-"""The patches that carry out a plan."""
+"""The patches that carry out an assignment."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ from onnxopt.graph.values import (
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Outcome, Patch, Rule, Stage, rule
 from onnxopt.search.fp16.flow import is_single
 from onnxopt.search.fp16.hazards import LARGEST
-from onnxopt.search.fp16.plan import Plan
+from onnxopt.search.plan import Fp16Assignment
 
 HALF = DataType.FLOAT16
 
 
-def conversion(plan: Plan) -> Rule:
+def conversion(assignment: Fp16Assignment) -> Rule:
     """The rule that converts the main graph and its subgraphs, once."""
     done: list[Graph] = []
 
@@ -44,25 +44,25 @@ def conversion(plan: Plan) -> Rule:
         if graph is not g.model.graph or done:
             return None
         done.append(graph)
-        return _Copy(g.model, plan).patch()
+        return _Copy(g.model, assignment).patch()
 
     @rule(WHOLE_GRAPH, stage=Stage.CONVERT)
     def weights_to_fp16(g: Builder, graph: Graph) -> Outcome:
         """w ≈ Cast(half(w)), which the runtime folds at load."""
-        weights = [value for value in graph.initializers.values() if value.name in plan.weights]
+        weights = [value for value in graph.initializers.values() if value.name in assignment.weight_set]
         casts = {old: g.op("Cast", _rounded(g.model, old), to=FLOAT) for old in weights}
         for old, new in casts.items():
             _name(new.producer(), f"{old.name}/Cast")
         return g.replace_values(casts, note=f"{len(casts):,} weights") if casts else None
 
-    return to_fp16 if plan.nodes else weights_to_fp16
+    return to_fp16 if assignment.nodes else weights_to_fp16
 
 
 class _Copy:
     """Builds the graph anew. Each float has up to two forms, and each is made when it is first read."""
 
-    def __init__(self, model: Model, plan: Plan) -> None:
-        self._model, self._plan = model, plan
+    def __init__(self, model: Model, assignment: Fp16Assignment) -> None:
+        self._model, self._assignment = model, assignment
         self._nodes: dict[Graph, list[Node]] = {}
         # The new value that stands for an old one, in the type in which it is computed.
         self._made: dict[Value, Value] = {}
@@ -73,7 +73,7 @@ class _Copy:
         self._copy_nodes(graph)
         pinned = [value for node in graph for value in node.outputs if is_pinned(value)]
         replacements = {value: self._read(value, FLOAT) for value in pinned}
-        note = f"{len(self._plan.nodes):,} nodes compute in fp16"
+        note = f"{len(self._assignment.nodes):,} nodes compute in fp16"
         return Patch(graph, self._nodes[graph], replacements, list(graph), note=note)
 
     def _copy_nodes(self, graph: Graph) -> None:
@@ -84,14 +84,14 @@ class _Copy:
                 self._nodes[graph].append(copy)
 
     def _dissolves(self, cast: Node) -> bool:
-        """A Cast to fp32 becomes a Cast to the form that is read, and a Cast to its own type nothing."""
+        """Whether the Cast needs no copy: its result is made where it is read, in the type that is wanted."""
         source, result = self._native(first_input(cast)), cast.outputs[0]
         if is_single(result) or source.dtype == result.dtype == HALF:
             self._made[result] = source
         return result in self._made
 
     def _copy(self, node: Node) -> Node:
-        dtype = HALF if node.name in self._plan.nodes else FLOAT
+        dtype = HALF if node.name in self._assignment.node_set else FLOAT
         inputs = [self._input(node, index, dtype) for index in range(len(node.inputs))]
         attributes = {name: self._attribute(held, dtype) for name, held in node.attributes.items()}
         if kind(node) == "ConstantOfShape" and dtype == HALF:
@@ -163,7 +163,7 @@ class _Copy:
     def _native(self, old: Value) -> Value:
         """The value in the type in which it is computed or stored."""
         if old not in self._made and old.const_value is not None and is_constant(old):
-            if old.name in self._plan.weights:
+            if old.name in self._assignment.weight_set:
                 self._made[old] = _rounded(self._model, old)
             elif old.graph is not self._model.graph:  # Its body goes, and the patch brings this twin.
                 self._made[old] = Value(name=old.name, type=old.type, const_value=old.const_value)
@@ -203,6 +203,7 @@ class _Copy:
 
 
 def _rounded(model: Model, weight: Value) -> Value:
+    """A new constant with the weight's numbers in half."""
     wide = constant(weight)
     assert wide is not None
     with np.errstate(over="ignore"):

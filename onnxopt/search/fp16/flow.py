@@ -41,7 +41,7 @@ def is_single(value: Value | None) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class FlowStep:
     """The contents of `inputs` go into `outputs`. Control flow has a step for each value that it passes."""
 
     node: Node
@@ -62,9 +62,9 @@ def is_control_flow(node: Node) -> bool:
     return kind(node) in CONTROL_FLOW and (kind(node) != "Scan" or opset_of(node) >= 9)
 
 
-def steps(node: Node) -> list[Step]:
-    def step(inputs: Iterable[Value | None], outputs: Iterable[Value]) -> Step:
-        return Step(node, [value for value in inputs if value is not None], list(outputs))
+def steps(node: Node) -> list[FlowStep]:
+    def step(inputs: Iterable[Value | None], outputs: Iterable[Value]) -> FlowStep:
+        return FlowStep(node, [value for value in inputs if value is not None], list(outputs))
 
     op, bodies = kind(node), subgraphs(node)
     if not is_control_flow(node):
@@ -85,30 +85,33 @@ def steps(node: Node) -> list[Step]:
 
 
 class Flow:
+    """The steps of a model, indexed by the values that they read and make."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
         self.steps = [step for node in model.nodes() for step in steps(node)]
-        self.readers: dict[Value, list[Step]] = defaultdict(list)
-        self.makers: dict[Value, list[Step]] = defaultdict(list)
+        self.readers: dict[Value, list[FlowStep]] = defaultdict(list)
+        self.makers: dict[Value, list[FlowStep]] = defaultdict(list)
         for step in self.steps:
             for value in dict.fromkeys(step.inputs):
                 self.readers[value].append(step)
             for value in step.outputs:
                 self.makers[value].append(step)
 
-    def forward(self, seeds: Marks, passes: Callable[[Step, Marks], bool]) -> Marks:
+    def forward(self, seeds: Marks, passes: Callable[[FlowStep, Marks], bool]) -> Marks:
         """The seeds, and what is made of them by control flow and by the steps that `passes` accepts."""
         return _spread(seeds, self.readers, passes, lambda step: step.outputs)
 
-    def backward(self, seeds: Marks, passes: Callable[[Step], bool]) -> Marks:
+    def backward(self, seeds: Marks, passes: Callable[[FlowStep], bool]) -> Marks:
+        """The seeds, and what they are made of by control flow and by the steps that `passes` accepts."""
         return _spread(seeds, self.makers, lambda step, _: passes(step), lambda step: step.inputs)
 
 
 def _spread(
     seeds: Marks,
-    neighbours: Mapping[Value, list[Step]],
-    passes: Callable[[Step, Marks], bool],
-    beyond: Callable[[Step], list[Value]],
+    neighbours: Mapping[Value, list[FlowStep]],
+    passes: Callable[[FlowStep, Marks], bool],
+    beyond: Callable[[FlowStep], list[Value]],
 ) -> Marks:
     reached, pending, crossed = dict(seeds), list(seeds), set()
     while pending:

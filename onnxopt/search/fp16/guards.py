@@ -30,18 +30,20 @@ _QUANTIZED = QUANTIZERS | {"QLinearConv", "QLinearMatMul"}
 
 @dataclass
 class Guards:
+    """The nodes that must stay in fp32, each with its reason."""
+
     kept: dict[Node, str] = field(default_factory=dict)
     # Constants that must not even be stored in half.
     exact: set[Value] = field(default_factory=set)
 
     def keep(self, node: Node, reason: str, *, exactly: bool = False) -> None:
-        """The first reason stands."""
+        """Keep the node, and if `exactly` its constants too. The first reason stands."""
         self.kept.setdefault(node, reason)
         self.exact.update(given_inputs(node) if exactly else ())
 
 
 def find_guards(flow: Flow, measured: Mapping[str, float], requested: Collection[str]) -> Guards:
-    """`measured` holds the peaks of a run, and `requested` the nodes that the user keeps; both by name."""
+    """The guards of a model, from its structure, the `measured` peaks and the nodes that are `requested`."""
     guards, hazards = Guards(), Hazards(flow, measured)
     guards.exact.update(v for v, peak in hazards.fixed.items() if peak > LARGEST or 0 < peak < SMALLEST)
 
@@ -88,6 +90,7 @@ def overflowing(peaks: Mapping[str, float]) -> dict[str, float]:
 
 
 def _unconvertible(node: Node) -> str | None:
+    """Why the node has no form in half, if it has none."""
     op, given = kind(node), [(i, value) for i, value in enumerate(node.inputs) if value is not None]
     results = [(i, value) for i, value in enumerate(node.outputs) if value.name]
     if node.domain or signature_of(node) is None:

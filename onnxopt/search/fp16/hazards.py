@@ -11,7 +11,7 @@ from onnx_ir import Node, Value
 from onnxopt.graph.nodes import first_input, input_at, kind, operand
 from onnxopt.graph.ops import CONVOLUTIONS, ELEMENTWISE, GLOBAL_POOLS, MEASURES, REDUCTIONS
 from onnxopt.graph.values import Array, is_constant, is_float, name_of, scalar, static_dim
-from onnxopt.search.fp16.flow import MOVES, SIZE_INPUTS, Flow, Marks, Step, is_single
+from onnxopt.search.fp16.flow import MOVES, SIZE_INPUTS, Flow, FlowStep, Marks, is_single
 
 LARGEST = float(np.finfo(np.float16).max)
 # Below this, half loses digits, and some hardware flushes to zero.
@@ -48,7 +48,7 @@ def finite_peak(array: Array) -> float:
 
 
 class Hazards:
-    """`measured` holds the peaks of a run, by name. It may be empty."""
+    """Finds each kind of value that half cannot hold. `measured` has the peaks of a run, if any, by name."""
 
     def __init__(self, flow: Flow, measured: Mapping[str, float]) -> None:
         self.flow, self._measured = flow, measured
@@ -67,14 +67,14 @@ class Hazards:
             if step.kind in _SINGULAR and not _is_square(step.node)
         )
 
-    def huge_constant(self, step: Step) -> str | None:
+    def huge_constant(self, step: FlowStep) -> str | None:
         # A bound that no half can reach is no bound.
         values = step.floats[:1] if step.kind == "Clip" else step.floats
         peaks = [self.fixed.get(value, 0) for value in values] + [_fill(step.node) * (step.kind != "Clip")]
         return f"the constant {max(peaks):.3g} overflows" if max(peaks) > LARGEST else None
 
-    def tiny_constant(self, step: Step) -> str | None:
-        """A tiny addend, such as a bias that is nearly zero, counts only where it wards off a zero."""
+    def tiny_constant(self, step: FlowStep) -> str | None:
+        """Why a constant of the step underflows, if one does. An addend must ward off a zero to count."""
         counted = step.floats
         if not any(value in self._singular for value in step.outputs):
             is_layer = step.kind in CONVOLUTIONS or step.kind.endswith(("Gemm", "Transpose", "Normalization"))
@@ -95,7 +95,7 @@ class Hazards:
     def scales(self) -> Marks:
         """Sums of squares, epsilons and counts, up to where they are applied to ordinary data."""
 
-        def passes(step: Step, reached: Marks) -> bool:
+        def passes(step: FlowStep, reached: Marks) -> bool:
             # Rotary embeddings multiply positions by frequencies.
             is_outer = step.kind == "Einsum" or (
                 step.kind == "MatMul" and static_dim(step.inputs[0], -1) == 1
@@ -181,7 +181,7 @@ def _is_square(node: Node) -> bool:
 
 
 def _makes_power(node: Node) -> bool:
-    """The square of a magnitude only restores a power that was made earlier."""
+    """Whether the node squares a signal. The square of a magnitude only restores an earlier power."""
     source = first_input(node).producer() if _is_square(node) else None
     while source is not None and kind(source) in MOVES:
         source = first_input(source).producer()

@@ -12,7 +12,7 @@ from onnxopt.graph.partition import Partition
 from onnxopt.graph.values import name_of
 from onnxopt.rewrite.journal import Finding
 from onnxopt.search.fp16.flow import Flow
-from onnxopt.search.fp16.plan import Plan
+from onnxopt.search.plan import Fp16Assignment
 from onnxopt.text import some
 
 TOPIC = "fp16"
@@ -20,7 +20,7 @@ _MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Region:
+class KeptRegion:
     """Neighbouring nodes, or one weight, kept for one reason."""
 
     names: list[str]
@@ -28,33 +28,47 @@ class Region:
     is_weight: bool = False
 
     def __str__(self) -> str:
-        return f"{'the weight ' * self.is_weight}{some(self.names)} ({self.reason})"
+        return f"{'the weight ' if self.is_weight else ''}{some(self.names)} ({self.reason})"
 
 
-def regions(flow: Flow, plan: Plan) -> list[Region]:
-    kept = dict.fromkeys(node for node in flow.model.nodes() if node.name in plan.kept_nodes)
+def regions(flow: Flow, assignment: Fp16Assignment) -> list[KeptRegion]:
+    """What the assignment keeps in fp32, with neighbours that have one reason joined."""
+    kept = dict.fromkeys(node for node in flow.model.nodes() if node.name in assignment.kept_nodes)
     sets = Partition[Node]()
 
     for step in (step for step in flow.steps if step.node in kept):
         for maker in (maker.node for value in step.inputs for maker in flow.makers.get(value, ())):
-            if plan.kept_nodes.get(name_of(maker)) == plan.kept_nodes[name_of(step.node)]:
+            if assignment.kept_nodes.get(name_of(maker)) == assignment.kept_nodes[name_of(step.node)]:
                 sets.join(maker, step.node)
-    found: dict[Node, Region] = {}
+    found: dict[Node, KeptRegion] = {}
     for node in kept:
-        found.setdefault(sets.leader(node), Region([], plan.kept_nodes[name_of(node)])).names.append(
-            name_of(node)
-        )
-    return [*found.values(), *(Region([name], why, True) for name, why in plan.kept_weights.items())]
+        found.setdefault(
+            sets.leader(node), KeptRegion([], assignment.kept_nodes[name_of(node)])
+        ).names.append(name_of(node))
+    return [
+        *found.values(),
+        *(KeptRegion([name], why, True) for name, why in assignment.kept_weights.items()),
+    ]
 
 
-def findings(kept: Sequence[Region], plan: Plan, outcome: str) -> list[Finding]:
+def findings(kept: Sequence[KeptRegion], assignment: Fp16Assignment, outcome: str) -> list[Finding]:
     """The headline, which ends with `outcome`, and one finding for each region."""
-    nodes, weights = len(plan.nodes) + len(plan.kept_nodes), len(plan.weights) + len(plan.kept_weights)
-    parts = [f"{len(plan.nodes):,} of {nodes:,} nodes compute in half"] * bool(nodes)
-    parts += [f"{len(plan.weights):,} of {weights:,} large weights are stored in half"] * bool(weights)
+    nodes, weights = (
+        len(assignment.nodes) + len(assignment.kept_nodes),
+        len(assignment.weights) + len(assignment.kept_weights),
+    )
+    parts = []
+    if nodes:
+        parts.append(f"{len(assignment.nodes):,} of {nodes:,} nodes compute in half")
+    if weights:
+        parts.append(f"{len(assignment.weights):,} of {weights:,} large weights are stored in half")
     summary = f"fp16: {' and '.join(parts) or 'there is nothing to convert'}. {outcome}".strip()
-    numbers = {"nodes": nodes, "half_nodes": len(plan.nodes), "weights": weights}
-    told = [Finding(TOPIC, "model", summary, numbers | {"half_weights": len(plan.weights)}, is_headline=True)]
+    numbers = {"nodes": nodes, "half_nodes": len(assignment.nodes), "weights": weights}
+    told = [
+        Finding(
+            TOPIC, "model", summary, numbers | {"half_weights": len(assignment.weights)}, is_headline=True
+        )
+    ]
     # One example of each of the commonest reasons fits the screen. The report's files have them all.
     counts = Counter(region.reason for region in kept)
     examples = {region.reason: region for region in reversed(kept)}
@@ -64,5 +78,7 @@ def findings(kept: Sequence[Region], plan: Plan, outcome: str) -> list[Finding]:
         others = counts[region.reason] - 1 if is_shown else 0
         text = f"Kept in fp32: {region}" + (f", and {others:,} more for this reason." if others else ".")
         data = {"weights" if region.is_weight else "nodes": region.names, "reason": region.reason}
-        told.append(Finding(TOPIC, f"{'weight ' * region.is_weight}{region.names[0]}", text, data, is_shown))
+        told.append(
+            Finding(TOPIC, f"{'weight ' if region.is_weight else ''}{region.names[0]}", text, data, is_shown)
+        )
     return told

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import kind
+from onnxopt.analysis.work import is_heavy
 from onnxopt.graph.values import name_of, stored_bytes
-from onnxopt.search.fp16.lab import Lab
-from onnxopt.search.fp16.plan import Item, Plan, Planner
+from onnxopt.search.fp16.assigner import Assigner, Item
+from onnxopt.search.fp16.evaluator import Evaluator
+from onnxopt.search.plan import Fp16Assignment
 
 # Shares of the budget: that up to which no search is made, and that which a search aims at. Other inputs
 # will err more than the measured ones, above all if those were only generated.
@@ -23,14 +24,13 @@ _BEYOND_DOUBT = 0.35
 _TIGHTENINGS = 3
 # The runs that a search may take, and the elements that they may compute in all.
 _FEWEST_RUNS, _MOST_RUNS, _MOST_ELEMENTS = 10, 60, 5e9
-_MOST_WITNESSES = 3
+_MOST_TRIALS = 3
 # A stretch that costs less than this is kept whole: parts of it would only need more Casts.
 _NEGLIGIBLE = 0.025
 # An overflow counts as this error.
 _WORST = 10.0
-# What it costs to keep something in fp32: a layer against a light node, and all weights against all nodes.
-_LAYER_COST, _WEIGHTS_COST = 10, 8
-_LAYERS = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"})
+# The cost of keeping in fp32 a heavy node against a light one, and all weights against all nodes.
+_HEAVY_COST, _WEIGHTS_COST = 10, 8
 
 
 @dataclass(frozen=True)
@@ -42,50 +42,57 @@ class _Stretch:
     cost: float
 
 
-def fit(planner: Planner, lab: Lab, budget: float, *, is_wary: bool) -> tuple[Plan, float]:
-    """A plan within the budget, and its error in true half precision."""
+def fit(
+    assigner: Assigner, evaluator: Evaluator, budget: float, *, is_wary: bool
+) -> tuple[Fp16Assignment, float]:
+    """An assignment within the budget, and its error in true half precision."""
     accepted, aim = (share * budget for share in (_ON_NOISE if is_wary else _ON_SAMPLES))
-    plan = planner.plan()
-    errors = lab.emulated_errors(plan, lab.trials)
-    error, search = max(errors), _Search(planner, lab, errors, aim)
+    assignment = assigner.assign()
+    errors = evaluator.emulated_errors(assignment, evaluator.trials)
+    error, search = max(errors), _StretchSearch(assigner, evaluator, errors, aim)
 
     def holds() -> bool:
-        return error <= _BEYOND_DOUBT * budget or lab.native_error(plan) <= _ON_SAMPLES[0] * budget
+        return (
+            error <= _BEYOND_DOUBT * budget or evaluator.native_error(assignment) <= _ON_SAMPLES[0] * budget
+        )
 
     if error <= accepted and holds():
-        return plan, error
+        return assignment, error
     for _ in range(_TIGHTENINGS):
-        plan, error = search.within(min(aim, error * 0.75), f"it would break --max-error {budget:g}")
+        assignment, error = search.within(min(aim, error * 0.75), f"it would break --max-error {budget:g}")
         if holds():
             break
-    return plan, error
+    return assignment, error
 
 
-class _Search:
-    """Rounding errors add up in their squares, roughly. So the stretches that do most harm for their cost
-    are halved and measured again, on the worst inputs, and then kept in that order until all inputs fit.
+class _StretchSearch:
+    """Finds the stretches of nodes and weights to keep in fp32, by bisection.
+
+    Rounding errors add up in their squares, roughly. So the stretches that do most harm for their cost are
+    halved and measured again, on the worst inputs, and then kept in that order until all inputs fit.
     """
 
-    def __init__(self, planner: Planner, lab: Lab, errors: list[float], aim: float) -> None:
-        self._planner, self._lab = planner, lab
-        worst = sorted(lab.trials, key=lambda trial: -errors[trial])[:_MOST_WITNESSES]
+    def __init__(self, assigner: Assigner, evaluator: Evaluator, errors: list[float], aim: float) -> None:
+        self._assigner, self._evaluator = assigner, evaluator
+        worst = sorted(evaluator.trials, key=lambda trial: -errors[trial])[:_MOST_TRIALS]
         # Each input may have a weak spot of its own.
         self._trials = sorted(trial for trial in worst if errors[trial] > aim or trial == worst[0])
         self._harm = min(max(errors), _WORST) ** 2
-        self._weights = {item for item in planner.items if isinstance(item, Value)}
-        self._costs = _costs(planner.items)
-        self._stretches = [_Stretch(planner.items, self._harm, sum(self._costs.values()))]
-        affordable = _MOST_ELEMENTS // max(1, sum(lab.costs[trial] for trial in self._trials))
+        self._weights = {item for item in assigner.items if isinstance(item, Value)}
+        self._costs = _costs(assigner.items)
+        self._stretches = [_Stretch(assigner.items, self._harm, sum(self._costs.values()))]
+        affordable = _MOST_ELEMENTS // max(1, sum(evaluator.costs[trial] for trial in self._trials))
         self._runs = min(max(affordable, _FEWEST_RUNS), _MOST_RUNS)
 
-    def within(self, aim: float, reason: str) -> tuple[Plan, float]:
+    def within(self, aim: float, reason: str) -> tuple[Fp16Assignment, float]:
+        """The assignment that keeps the fewest stretches for an error within `aim`, and its error."""
         self._refine(aim)
 
         @functools.cache
-        def keeping(count: int) -> tuple[Plan, float]:
+        def keeping(count: int) -> tuple[Fp16Assignment, float]:
             kept = itertools.chain.from_iterable(stretch.items for stretch in self._stretches[:count])
-            plan = self._planner.plan(list(kept), reason)
-            return plan, max(self._lab.emulated_errors(plan, self._lab.trials))
+            assignment = self._assigner.assign(list(kept), reason)
+            return assignment, max(self._evaluator.emulated_errors(assignment, self._evaluator.trials))
 
         counts = range(1, len(self._stretches))
         return keeping(1 + bisect.bisect_left(counts, True, key=lambda count: keeping(count)[1] <= aim))
@@ -102,7 +109,7 @@ class _Search:
             self._stretches = sorted((*others, *halves), key=lambda stretch: -stretch.harm / stretch.cost)
 
     def _suspects(self, aim: float) -> list[_Stretch]:
-        """Those that would have to be kept, by the measurements so far."""
+        """The stretches that would have to be kept, by the measurements so far."""
         left = sum(stretch.harm for stretch in self._stretches)
         # The parts may add up to less than the whole did.
         allowed, suspects = aim**2 * min(1, left / (self._harm or 1)), []
@@ -114,14 +121,17 @@ class _Search:
 
     def _measure(self, items: Sequence[Item]) -> _Stretch:
         self._runs -= 1
-        nodes = frozenset(name_of(item) for item in items if isinstance(item, Node))
-        weights = frozenset(name_of(item) for item in items if isinstance(item, Value))
-        error = max(self._lab.emulated_errors(Plan(nodes, weights), self._trials, self._weights))
+        nodes = [name_of(item) for item in items if isinstance(item, Node)]
+        weights = [name_of(item) for item in items if isinstance(item, Value)]
+        error = max(
+            self._evaluator.emulated_errors(Fp16Assignment(nodes, weights), self._trials, self._weights)
+        )
         return _Stretch(items, min(error, _WORST) ** 2, sum(self._costs[item] for item in items))
 
 
 def _costs(items: Sequence[Item]) -> dict[Item, float]:
-    work = {item: _LAYER_COST if kind(item) in _LAYERS else 1 for item in items if isinstance(item, Node)}
+    """What it costs to keep each item in fp32, as a share of all the work or of all the weights."""
+    work = {item: _HEAVY_COST if is_heavy(item) else 1 for item in items if isinstance(item, Node)}
     room = {item: stored_bytes(item) for item in items if isinstance(item, Value)}
     all_work, all_room = sum(work.values()), sum(room.values())
     costs: dict[Item, float] = {node: share / all_work for node, share in work.items()}

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxopt.check.reference import Verdict
-from onnxopt.errors import BadInput, CheckFailed
+from onnxopt.errors import BadInput
 from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.inputs.samples import HOW_TO_SAVE
@@ -17,7 +17,7 @@ from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.journal import Finding
 from onnxopt.runtime.process import RunFailed
 from onnxopt.search.choices.tuner import TUNER_SHARE, Tuner
-from onnxopt.search.converter import Converter
+from onnxopt.search.converter import Converter, over_budget
 from onnxopt.search.int8.conv import Conv
 from onnxopt.search.int8.findings import describe, headline, withdrawn
 from onnxopt.search.int8.judge import Judge, load_metric
@@ -115,10 +115,7 @@ class Int8(Converter):
             return None
         point, options = search.point(assignment), self.job.options
         if point.worst > options.error_budget:
-            raise CheckFailed(
-                f"With the plan {options.plan}, the error is {point.worst:.3g}, over the budget of "
-                f"{options.error_budget:g}. Run without --plan to choose again."
-            )
+            raise over_budget(options, point.worst)
         return point
 
     def check(self, file: Source, model: Model) -> Verdict:

@@ -1,4 +1,4 @@
-"""Runs of the model just before its conversion: the ranges of its values, and the error of a plan."""
+"""Runs of the model before its conversion: the ranges of its values, and the error of an assignment."""
 
 from __future__ import annotations
 
@@ -21,22 +21,22 @@ from onnxopt.runtime.process import Feed, RunFailed, Runnable
 from onnxopt.search.fp16.convert import conversion
 from onnxopt.search.fp16.emulation import round_to_half
 from onnxopt.search.fp16.flow import Flow, is_single
-from onnxopt.search.fp16.plan import Plan
 from onnxopt.search.fp16.ranges import RANGES, report_peaks
-from onnxopt.search.snapshot import Snapshot
+from onnxopt.search.plan import Fp16Assignment
+from onnxopt.search.variants import VariantBuilder
 
 # Loading a node takes about as long as computing this many elements.
 _ELEMENTS_PER_NODE = 100_000
 
 
-class Lab:
-    """Measures the ranges and the errors of plans. Raises RunFailed if the model does not run.
+class Evaluator:
+    """Measures the ranges and the errors of assignments. Raises RunFailed if the model does not run.
 
     Errors are taken against this very model in fp32, so a fault of another rule is not blamed on half.
     """
 
-    def __init__(self, job: Job, flow: Flow, start: Snapshot) -> None:
-        self._job, self._flow, self._start = job, flow, start
+    def __init__(self, job: Job, flow: Flow, variants: VariantBuilder) -> None:
+        self._job, self._flow, self._variants = job, flow, variants
         model, reference = flow.model, job.reference
         # On the large inputs, which come last, the outputs only have to stay finite.
         trials = [*reference.trials, *(case.trial for case in reference.large_cases())]
@@ -51,7 +51,7 @@ class Lab:
         self._probes = find_probes(model, self._deciding)
         self.trials = range(len(self._feeds))
 
-        self._proto = probed(start.file, self._probes)
+        self._proto = probed(variants.file, self._probes)
         proto = copy.deepcopy(self._proto)
         names = report_peaks(
             proto, {name_of(v) for v in model.values() if is_single(v) and not is_constant(v)}
@@ -72,12 +72,12 @@ class Lab:
         self.costs = [fixed + int(count) for count in ranges[..., 1].sum(axis=1)]
 
     def emulated_errors(
-        self, plan: Plan, trials: Sequence[int], spared: Collection[Value] = ()
+        self, assignment: Fp16Assignment, trials: Sequence[int], spared: Collection[Value] = ()
     ) -> list[float]:
         """The error on each of these inputs in true half. The nodes do not round the `spared` weights."""
-        values, operands = set(plan.weights), {}
+        values, operands = set(assignment.weights), {}
         for step in self._flow.steps:
-            if (node := step.node).name in plan.nodes:
+            if (node := step.node).name in assignment.node_set:
                 values.update(name_of(value) for value in step.outputs if is_single(value))
                 operands[name_of(node)] = [
                     index
@@ -88,12 +88,10 @@ class Lab:
         round_to_half(proto, values, operands)
         return self._errors(self._runnable(proto), trials)
 
-    def native_error(self, plan: Plan) -> float:
+    def native_error(self, assignment: Fp16Assignment) -> float:
         """The error of the converted model as this runtime computes it, which rounds in fewer places."""
-        driver = self._start.copy()
-        driver.run_rules([conversion(plan)])
-        file = self._job.on_disk(driver.model)
-        half = runnable(file, find_probes(driver.model, self._deciding))
+        variant = self._variants.build(lambda _: conversion(assignment))
+        half = runnable(variant.file, find_probes(variant.model, self._deciding))
         return max(self._errors(half, self.trials, optimized=True))
 
     def _errors(self, model: Runnable, trials: Sequence[int], *, optimized: bool = False) -> list[float]:
@@ -114,7 +112,7 @@ class Lab:
         return self._job.reference.measure.error(want, got, want.keys() - {RANGES})
 
     def _runnable(self, proto: onnx.ModelProto) -> Runnable:
-        return Runnable(proto.SerializeToString(), self._start.file.folder)
+        return Runnable(proto.SerializeToString(), self._variants.file.folder)
 
     def _run(self, model: Runnable, trials: Sequence[int], *, optimized: bool = False) -> list[Feed]:
         job = self._job

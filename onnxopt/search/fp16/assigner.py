@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
 from typing import TypeAlias
 
 from onnx_ir import Node, Value
@@ -12,6 +11,7 @@ from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import SMALL, is_constant, is_pinned, name_of, size
 from onnxopt.search.fp16.flow import MOVES, Flow, is_single, steps
 from onnxopt.search.fp16.guards import Guards
+from onnxopt.search.plan import Fp16Assignment
 
 # Something to round: a node's inputs and results, or a weight.
 Item: TypeAlias = Node | Value
@@ -20,20 +20,8 @@ Item: TypeAlias = Node | Value
 _WORTH_A_CAST = 128
 
 
-@dataclass(frozen=True)
-class Plan:
-    """All by name, so that it holds for any copy of the model."""
-
-    nodes: frozenset[str] = frozenset()
-    # Stored in half for all their readers. A node that computes in half rounds its other constants too.
-    weights: frozenset[str] = frozenset()
-    # What stays in fp32, and why.
-    kept_nodes: dict[str, str] = field(default_factory=dict)
-    kept_weights: dict[str, str] = field(default_factory=dict)
-
-
-class Planner:
-    """Knows what the guards leave to be rounded, and makes a plan for any part of that."""
+class Assigner:
+    """Knows what the guards leave to be rounded, and makes an assignment for any part of that."""
 
     def __init__(self, flow: Flow, guards: Guards, *, weights_only: bool) -> None:
         self.flow, self._guards = flow, guards
@@ -54,6 +42,7 @@ class Planner:
         self.items = [item for item in found if self._guarded(item) is None]
 
     def _guarded(self, item: Item) -> str | None:
+        """Why the item must stay in fp32, if it must."""
         if isinstance(item, Node):
             return self._guards.kept.get(item)
         if is_pinned(item):
@@ -63,18 +52,31 @@ class Planner:
         reasons = (self._guards.kept.get(step.node) for step in self.flow.readers[item])
         return next(filter(None, reasons), "its values do not fit half")
 
-    def plan(self, sensitive: Collection[Item] = (), reason: str = "") -> Plan:
+    def assign(self, sensitive: Collection[Item] = (), reason: str = "") -> Fp16Assignment:
         """Everything in half, but for what is guarded and what is sensitive."""
-        kept = {item: why for item in self._all if (why := self._guarded(item)) is not None}
+        kept: dict[Item, str] = {}
         for item in sensitive:
             readers = [] if isinstance(item, Node) or self._weights_only else self.flow.readers[item]
-            for each in (item, *(step.node for step in readers if step.kind != "Cast")):
-                kept.setdefault(each, reason)
+            kept |= dict.fromkeys((item, *(step.node for step in readers if step.kind != "Cast")), reason)
+        return self._all_but(kept)
+
+    def replay(self, stored: Fp16Assignment) -> Fp16Assignment:
+        """Everything in half, but for what is guarded and what a stored assignment keeps in fp32."""
+        kept = {}
+        for item in self.items:
+            reasons = stored.kept_nodes if isinstance(item, Node) else stored.kept_weights
+            if item.name in reasons:
+                kept[item] = reasons[name_of(item)]
+        return self._all_but(kept)
+
+    def _all_but(self, wanted: Mapping[Item, str]) -> Fp16Assignment:
+        guarded = {item: why for item in self._all if (why := self._guarded(item)) is not None}
+        kept = guarded | {item: why for item, why in wanted.items() if item not in guarded}
         nodes = [item for item in self.items if isinstance(item, Node) and item not in kept]
         idle = self._idle_moves(nodes)
-        return Plan(
-            frozenset(name_of(node) for node in nodes if node not in idle),
-            frozenset(name_of(item) for item in self.items if isinstance(item, Value) and item not in kept),
+        return Fp16Assignment(
+            [name_of(node) for node in nodes if node not in idle],
+            [name_of(item) for item in self.items if isinstance(item, Value) and item not in kept],
             {name_of(item): why for item, why in kept.items() if isinstance(item, Node)},
             {name_of(item): why for item, why in kept.items() if isinstance(item, Value)},
         )
