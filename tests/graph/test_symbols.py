@@ -1,5 +1,8 @@
+import gc
+
 import pytest
 
+from onnxopt.graph.shapes import symbols
 from onnxopt.graph.shapes.symbols import at_most, broadcast, maximum, minimum, new_symbol, product, quotient
 
 A, B = new_symbol(), new_symbol()
@@ -46,3 +49,15 @@ def test_either_side_of_a_broadcast_may_be_one():
     assert broadcast([both, A, 1]) == broadcast([B, A]) == both
     assert broadcast([A, 5]) == 5
     assert broadcast([minimum(A, 512), A]) == A
+
+
+def test_symbols_go_with_their_model():
+    def atoms():
+        gc.collect()
+        return sum(type(each) is symbols._Atom for each in gc.get_objects())
+
+    before, size = atoms(), symbols.new_symbol()
+    assert size // 2 == size // 2 != size // 3
+    assert atoms() == before + 3
+    del size
+    assert atoms() == before

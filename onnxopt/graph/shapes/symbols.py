@@ -6,19 +6,32 @@ minimum, a broadcast) becomes an atom, which is the same atom whenever its argum
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TypeAlias
 
-# The numbers of the atoms that are multiplied, in order. Every atom is a size, and so never negative.
-Monomial: TypeAlias = tuple[int, ...]
 Dim: TypeAlias = "int | Symbolic"
+# The name of a function, and its arguments.
+_Call: TypeAlias = tuple[str, tuple[Hashable, ...]]
 
 # Beyond this many factors, an expression costs more than it is likely to prove.
 _MOST_FACTORS = 32
-_atoms = itertools.count()
+_serial_numbers = itertools.count()
+
+
+class _Atom(int):
+    """A size that is no polynomial, and is never negative. It is its serial number, which sorts quickly."""
+
+    def __init__(self, _: int) -> None:
+        # What it is a function of, if anything.
+        self.definition: _Call = ("", ())
+        # The functions whose youngest atom this is. They are kept here so that they go when the model does.
+        self.functions: dict[_Call, Symbolic] = {}
+
+
+# The atoms that are multiplied, in order.
+Monomial: TypeAlias = tuple[_Atom, ...]
 
 
 class Symbolic:
@@ -76,7 +89,7 @@ class Symbolic:
         return -self + other
 
     def __floordiv__(self, divisor: int) -> Dim:
-        """Rounded down, for a positive divisor."""
+        """The quotient rounded down, for a positive divisor."""
         common = math.gcd(divisor, *(n for monomial, n in self.terms.items() if monomial))
         whole = _collect((monomial, n // divisor) for monomial, n in self.terms.items())
         rest = _collect((monomial, n % divisor // common) for monomial, n in self.terms.items())
@@ -97,24 +110,28 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
 
 def new_symbol() -> Symbolic:
     """A size that is equal to no other, as far as anyone knows."""
-    return Symbolic({(next(_atoms),): 1})
+    return Symbolic({(_Atom(next(_serial_numbers)),): 1})
 
 
-_definitions: dict[Dim, tuple[str, tuple[Hashable, ...]]] = {}
-
-
-@functools.cache
 def function_of(name: str, *arguments: Hashable) -> Symbolic:
-    """A size that depends on nothing but the arguments."""
-    symbol = new_symbol()
-    _definitions[symbol] = (name, arguments)
-    return symbol
+    """A size that depends on nothing but the arguments: the same symbol whenever they are the same."""
+    atoms = [atom for item in arguments if isinstance(item, Symbolic) for each in item.terms for atom in each]
+    known, call = max(atoms).functions if atoms else {}, (name, arguments)
+    if call not in known:
+        atom = _Atom(next(_serial_numbers))
+        atom.definition = call
+        known[call] = Symbolic({(atom,): 1})
+    return known[call]
 
 
 def _operands(dim: Dim, name: str) -> list[Dim]:
     """What `dim` is the minimum, maximum or broadcast of: just itself, if it is no such thing."""
-    function, arguments = _definitions.get(dim, ("", ()))
-    return [item for item in arguments if isinstance(item, int | Symbolic)] if function == name else [dim]
+    if isinstance(dim, Symbolic) and len(dim.terms) == 1:
+        ((monomial, coefficient),) = dim.terms.items()
+        function, arguments = monomial[0].definition
+        if function == name and coefficient == len(monomial) == 1:
+            return [item for item in arguments if isinstance(item, int | Symbolic)]
+    return [dim]
 
 
 def broadcast_sides(dim: Dim) -> list[Dim]:
@@ -176,12 +193,12 @@ def at_most(a: Dim, b: Dim) -> bool:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    """Of two numbers that are not negative."""
+    """The smaller of two numbers that are not negative."""
     return a if at_most(a, b) else b if at_most(b, a) else function_of("min", *sorted((a, b), key=age))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    """Of two numbers, one of which is not negative."""
+    """The larger of two numbers, one of which is not negative."""
     return b if at_most(a, b) else a if at_most(b, a) else function_of("max", *sorted((a, b), key=age))
 
 
@@ -198,7 +215,7 @@ def broadcast(sizes: Iterable[Dim]) -> Dim:
 
 
 def _is_capped(size: Dim, others: set[Dim]) -> bool:
-    """min(512, n) is 1 only where n is, so it never enlarges n, nor does n enlarge it."""
+    """Whether the size adds nothing to a broadcast of the others: min(512, n) is 1 only where n is."""
     # Likewise a size that differs from n only where n is 0.
     if (first := _operands(size, "first nonzero")[0]) != size:
         return first in others
