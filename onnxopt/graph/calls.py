@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+import onnx
 from onnx_ir import Node
 
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import MICROSOFT, nested
+from onnxopt.graph.nodes import MICROSOFT, STANDARD_DOMAINS, nested
 from onnxopt.graph.ops import is_random
-
-_KNOWN_DOMAINS = ("", "ai.onnx.ml", MICROSOFT)
+from onnxopt.graph.shapes.microsoft import RUNTIME_NORMS
 
 
 def executed(model: Model, nodes: Iterable[Node]) -> Iterator[Node]:
@@ -27,7 +27,16 @@ def executed(model: Model, nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def runs_unknown_op(model: Model, nodes: Iterable[Node]) -> bool:
-    return any(node.domain not in _KNOWN_DOMAINS for node in executed(model, nodes))
+    """Whether one of the nodes runs an op of a custom domain, or a plugin."""
+    return any(
+        is_plugin(node) or node.domain not in (*STANDARD_DOMAINS, MICROSOFT)
+        for node in executed(model, nodes)
+    )
+
+
+def is_plugin(node: Node) -> bool:
+    """Whether the node is in the default domain, though neither ONNX nor ONNX Runtime defines its op."""
+    return not node.domain and not onnx.defs.has(node.op_type) and node.op_type not in RUNTIME_NORMS
 
 
 def draws_noise(model: Model, nodes: Iterable[Node]) -> bool:

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.errors import unknown_name
-from onnxopt.graph.carried import Carried
 from onnxopt.graph.nodes import nested, subgraphs
+from onnxopt.graph.unsupported import UnsupportedProtoFields
 from onnxopt.graph.values import Dim, dims, name_of
 
 
@@ -38,7 +38,7 @@ class Model:
     """Nodes are in order, names are unique across subgraphs, and every constant is an initializer."""
 
     ir: ir.Model
-    carried: Carried
+    unsupported: UnsupportedProtoFields
     # Whether the weights go to a file of their own. None: only if they must.
     external_data: bool | None
     # The size of the files that it was loaded from.
@@ -56,7 +56,7 @@ class Model:
 
     @property
     def required_inputs(self) -> list[Value]:
-        defaults = {tensor.values.name for tensor in self.carried.sparse_defaults}
+        defaults = {tensor.values.name for tensor in self.unsupported.sparse_defaults}
         return [v for v in self.graph.inputs if v.const_value is None and v.name not in defaults]
 
     @property

@@ -15,6 +15,7 @@ from onnx_ir import Graph, Node, Value
 from onnxopt.graph.marks import OWNER
 from onnxopt.graph.values import Array, constant, elements, new_constant, rank, set_dims, size
 
+STANDARD_DOMAINS = ("", "ai.onnx.ml")
 MICROSOFT = "com.microsoft"
 
 

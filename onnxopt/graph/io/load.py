@@ -12,7 +12,6 @@ import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.errors import BadInput
-from onnxopt.graph.carried import Carried
 from onnxopt.graph.collector import rarely_collecting
 from onnxopt.graph.edits import remove, set_input, sort
 from onnxopt.graph.io.mapped import MappedTensor
@@ -22,6 +21,7 @@ from onnxopt.graph.model import Model, defined_in
 from onnxopt.graph.nodes import given_inputs, held_constant, kind, nested, signature_of, subgraphs
 from onnxopt.graph.protos import graphs
 from onnxopt.graph.shapes.inference import infer_graph, new_symbol
+from onnxopt.graph.unsupported import UnsupportedProtoFields
 from onnxopt.graph.values import graph_of, is_tensor, name_of, set_dims
 
 _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
@@ -58,10 +58,11 @@ def load(source: Source, *, freeze_initializers: bool = False, keep: Sequence[st
 
 def _deserialize(source: Source) -> Model:
     proto, contents = source.read(), source.contents
-    carried = Carried()
-    carried.take_from(proto)
+    unsupported = UnsupportedProtoFields()
+    unsupported.take_from(proto)
     for graph in graphs(proto.graph):
-        made_by_custom_ops = {name for node in graph.node if node.domain for name in node.output}
+        custom = (node for node in graph.node if node.domain or not onnx.defs.has(node.op_type))
+        made_by_custom_ops = {name for node in custom for name in node.output}
         stored = [info for info in graph.value_info if info.name in made_by_custom_ops]
         graph.ClearField("value_info")
         graph.value_info.extend(stored)
@@ -78,7 +79,7 @@ def _deserialize(source: Source) -> Model:
         raise BadInput(f"{source.label} is not a valid ONNX model: {cause}. Export it again.") from None
     if contents.mappings:
         _map_weights(parsed, contents.mappings)
-    return Model(parsed, carried, contents.has_external_data or None, contents.stored_bytes)
+    return Model(parsed, unsupported, contents.has_external_data or None, contents.stored_bytes)
 
 
 def _map_weights(model: ir.Model, files: dict[str, mmap.mmap]) -> None:

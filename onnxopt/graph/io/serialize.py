@@ -28,7 +28,7 @@ def serialize(model: Model, hollow: Collection[Value] = ()) -> onnx.ModelProto:
     finally:
         for value, tensor in held.items():
             value.const_value = tensor
-    model.carried.put_into(proto)
+    model.unsupported.put_into(proto)
     if proto.functions:
         _drop_uncalled_functions(model, proto)
     for graph in graphs(proto.graph):

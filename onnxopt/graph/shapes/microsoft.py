@@ -25,17 +25,17 @@ _LIKE_INPUT = (
     ),
 )
 # The runtime puts these in the standard domain, at any opset.
-_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")
+RUNTIME_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")
 
 
 def by_runtime_definition(node: Node) -> list[Inferred]:
     x = input_at(node, 0)
-    if x is None or node.domain != ("" if node.op_type in _NORMS else MICROSOFT):
+    if x is None or node.domain != ("" if node.op_type in RUNTIME_NORMS else MICROSOFT):
         return []
     shape, second = dims(x), input_at(node, 1)
     if node.op_type in _LIKE_INPUT:
         return [(x.type, shape)]
-    if node.op_type in _NORMS:
+    if node.op_type in RUNTIME_NORMS:
         return [(None if second is None else second.type, shape)]
     match node.op_type:
         case "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization":

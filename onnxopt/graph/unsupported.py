@@ -12,11 +12,13 @@ from google.protobuf.message import Message
 
 from onnxopt.graph.protos import all_nodes, graphs
 
-_PLACEHOLDER = "onnxopt.carried"
+_PLACEHOLDER = "onnxopt.unsupported"
 
 
 @dataclass
-class Carried:
+class UnsupportedProtoFields:
+    """The parts of a ModelProto that are kept beside the model."""
+
     types: dict[str, onnx.TypeProto] = field(default_factory=dict)
     sparse: list[onnx.SparseTensorProto | onnx.AttributeProto] = field(default_factory=list)
     sparse_defaults: list[onnx.SparseTensorProto] = field(default_factory=list)
@@ -24,10 +26,11 @@ class Carried:
     passed_on: dict[str, tuple[onnx.TypeProto, bytes]] = field(default_factory=dict)
 
     def take_from(self, model: onnx.ModelProto) -> None:
+        """Move them out of the proto, leaving placeholders."""
         for node in all_nodes(model):
             for attribute in node.attribute:
                 if attribute.type in (attribute.SPARSE_TENSOR, attribute.SPARSE_TENSORS):
-                    attribute.CopyFrom(self._ticket(onnx.AttributeProto.FromString(_bytes(attribute))))
+                    attribute.CopyFrom(self._placeholder(onnx.AttributeProto.FromString(_bytes(attribute))))
         for graph in graphs(model.graph):
             for info in (*graph.input, *graph.output, *graph.value_info):
                 if _holds_map(info.type):
@@ -44,14 +47,15 @@ class Carried:
                     self.sparse_defaults.append(tensor)
                 else:  # An op that nobody knows: no rule will look into it, or remove it.
                     node = graph.node.add(op_type="Sparse", domain=_PLACEHOLDER, output=[tensor.values.name])
-                    node.attribute.append(self._ticket(tensor))
+                    node.attribute.append(self._placeholder(tensor))
             graph.ClearField("sparse_initializer")
 
-    def _ticket(self, item: onnx.SparseTensorProto | onnx.AttributeProto) -> onnx.AttributeProto:
+    def _placeholder(self, item: onnx.SparseTensorProto | onnx.AttributeProto) -> onnx.AttributeProto:
         self.sparse.append(item)
         return onnx.helper.make_attribute(_PLACEHOLDER, len(self.sparse) - 1)
 
     def put_into(self, model: onnx.ModelProto) -> None:
+        """Put them back in place of the placeholders."""
         model.graph.sparse_initializer.extend(self.sparse_defaults)
         for info in model.graph.output if self.passed_on else ():
             # If a conversion has changed the input, the old declaration of the output is wrong.
