@@ -28,7 +28,9 @@ _Batch: TypeAlias = int | list[tuple[str, int]]
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Batching:
+    """Where the batch is, and what becomes of each input."""
+
     batch: _Batch
     # The rows that each broadcast input keeps.
     rows: dict[str, int]
@@ -36,7 +38,7 @@ class _Plan:
     dynamic: list[str]
 
     def batch_in(self, feed: Feed) -> int:
-        """0 if the feed does not show it."""
+        """The size of the batch, or 0 if the feed does not show it."""
         if isinstance(self.batch, int):
             return self.batch
         name, axis = self.batch[0]
@@ -44,30 +46,33 @@ class _Plan:
 
 
 class Broadcast(Conversion):
-    _plan = _Plan(0, {}, [])
+    """Shrinks the inputs that repeat, and puts a Tile behind each, which the batch rules then sink."""
+
+    name = "broadcast_inputs"
+    _batching = _Batching(0, {}, [])
 
     def study(self, original: Model) -> None:
-        # `apply` has the last word, as `--fix-shape` may yet supply what is missing.
+        # `convert` has the last word, as `--fix-shape` may yet supply what is missing.
         with contextlib.suppress(BadInput):
-            self._plan = _plan(original, self.options)
+            self._batching = _batching(original, self.options)
 
-    def apply(self, model: Model) -> Model:
-        plan = self._plan = _plan(model, self.options)
+    def convert(self, model: Model) -> str:
+        batching = self._batching = _batching(model, self.options)
         inputs = {name_of(value): value for value in model.graph.inputs}
         batch: Dim
-        if isinstance(plan.batch, int):
-            batch = plan.batch
+        if isinstance(batching.batch, int):
+            batch = batching.batch
         else:
             # The user has declared a batch, so for once the dims that bear its name are taken to be equal.
-            batch = known_dims(inputs[plan.batch[0][0]])[plan.batch[0][1]]
-            for name, axis in plan.batch:
+            batch = known_dims(inputs[batching.batch[0][0]])[batching.batch[0][1]]
+            for name, axis in batching.batch:
                 set_dims(inputs[name], Stripe(axis, 1).within(known_dims(inputs[name]), batch))
         BATCH.set(model.graph, batch)
-        for name, rows in plan.rows.items():
+        for name, rows in batching.rows.items():
             self._shrink(model, inputs[name], Stripe(0, batch, inner=rows))
         forget(model.graph)
         infer_graph(model.graph)
-        return model
+        return f"passed once: {', '.join(batching.rows)}"
 
     def _shrink(self, model: Model, value: Value, stripe: Stripe) -> None:
         assert value.shape is not None
@@ -83,23 +88,23 @@ class Broadcast(Conversion):
         _prepend(model, whole, name_of(value))
 
     def sample(self, arrays: Feed) -> Feed:
-        batch = self._plan.batch_in(arrays) or 1
+        batch = self._batching.batch_in(arrays) or 1
         once = [
-            name for name, rows in self._plan.rows.items() if np.shape(arrays.get(name, 0))[:1] == (rows,)
+            name for name, rows in self._batching.rows.items() if np.shape(arrays.get(name, 0))[:1] == (rows,)
         ]
         return arrays | {name: _tiled(np.asarray(arrays[name]), batch) for name in once}
 
     def constrain(self, feed: Feed) -> Feed:
-        plan, once = self._plan, self.feed(feed)
-        batch = plan.batch_in(feed)
-        if isinstance(plan.batch, int):
-            tried = {len(feed[name]) for name in plan.rows}
-            resized = (name for name in plan.dynamic if len(feed[name]) in tried)
+        batching, once = self._batching, self.feed(feed)
+        batch = batching.batch_in(feed)
+        if isinstance(batching.batch, int):
+            tried = {len(feed[name]) for name in batching.rows}
+            resized = (name for name in batching.dynamic if len(feed[name]) in tried)
             feed = feed | {name: np.resize(feed[name], (batch, *feed[name].shape[1:])) for name in resized}
-        return feed | {name: _tiled(self._as_received(once[name]), batch) for name in plan.rows}
+        return feed | {name: _tiled(self._as_received(once[name]), batch) for name in batching.rows}
 
     def feed(self, feed: Feed) -> Feed:
-        return feed | {name: feed[name][:rows] for name, rows in self._plan.rows.items()}
+        return feed | {name: feed[name][:rows] for name, rows in self._batching.rows.items()}
 
     def _as_received(self, data: Array) -> Array:
         if not self.options.broadcast_fp16 or data.dtype != np.float32:
@@ -108,13 +113,13 @@ class Broadcast(Conversion):
             return data.astype(np.float16).astype(np.float32)
 
 
-def _plan(model: Model, options: Options) -> _Plan:
+def _batching(model: Model, options: Options) -> _Batching:
     shared = [_repeating_input(model, name) for name in options.broadcast]
     others = [value for value in model.required_inputs if value not in shared and rank(value)]
     if options.broadcast_fp16 and all(value.dtype != FLOAT for value in shared):
         raise BadInput("--broadcast-fp16 narrows float32 inputs, and --broadcast names none. Leave it out.")
     batch = _batch(shared, others, options.batch_size)
-    return _Plan(
+    return _Batching(
         batch,
         {name_of(value): _rows_once(value, batch) for value in shared},
         [name_of(value) for value in others if static_dim(value, 0) is None],

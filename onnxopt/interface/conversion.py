@@ -1,3 +1,5 @@
+"""What all conversions have in common."""
+
 from __future__ import annotations
 
 import abc
@@ -5,21 +7,36 @@ from typing import ClassVar
 
 from onnxopt.graph.model import Model
 from onnxopt.options import Options
+from onnxopt.rewrite.journal import CONVERSIONS, Rewrite, records
 from onnxopt.runtime.process import Feed
 
 
 class Conversion(abc.ABC):
     """A change of interface, with what the check needs to compare the two sides of it."""
 
+    # What the journal lists it under, in place of a rule.
+    name: ClassVar[str]
     # Whether it only narrows how the original is used, so that the original's own trials must obey it.
     narrows: ClassVar[bool] = False
 
     def __init__(self, options: Options) -> None:
         self.options = options
 
-    @abc.abstractmethod
     def apply(self, model: Model) -> Model:
-        """Convert a freshly loaded model, keeping its types and dims current, or raise BadInput."""
+        """Convert a freshly loaded model in place, and note the change for the journal. Raises BadInput."""
+        old = list(model.nodes())
+        before = dict(zip(old, records(old), strict=True))
+        if note := self.convert(model):
+            after = dict.fromkeys(model.nodes())
+            removed = [record for node, record in before.items() if node not in after]
+            added = records(node for node in after if node not in before)
+            entry = Rewrite(f"{self.name}@graph", self.name, removed, added, note)
+            CONVERSIONS.set(model.graph, [*(CONVERSIONS.get(model.graph) or ()), entry])
+        return model
+
+    @abc.abstractmethod
+    def convert(self, model: Model) -> str:
+        """Change the model, keeping its types and dims current. Returns what was changed, if anything."""
 
     def study(self, original: Model) -> None:  # noqa: B027
         """Learn what `sample` needs, without changing the model."""

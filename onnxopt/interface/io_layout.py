@@ -25,6 +25,8 @@ _IMAGE_RANKS = (4, 5)
 class IoLayout(Conversion):
     """Puts a Transpose at each channels-last image, which the layout rule then cancels."""
 
+    name = "io_layout"
+
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         # With the dims that they have in the original.
@@ -37,7 +39,7 @@ class IoLayout(Conversion):
         names = [name_of(value) for value in images if value.is_graph_output()]
         self._outputs = {*names, *map(before_saturation, names)}
 
-    def apply(self, model: Model) -> Model:
+    def convert(self, model: Model) -> str:
         self.study(model)
         layouts = _layouts(model)
         if not any(layouts.values()):
@@ -45,10 +47,11 @@ class IoLayout(Conversion):
                 "--io-layout nchw found no image: no input or output of rank 4 or 5 is connected to a Conv "
                 "or a pool, which would show where its channels are. Leave the option out."
             )
-        for old in (value for value, layout in layouts.items() if layout == "last"):
+        images = {value: name_of(value) for value, layout in layouts.items() if layout == "last"}
+        for old in images:
             new = _convert_input(model, old) if old.is_graph_input() else _convert_output(model, old)
             model.graph.outputs[:] = [new if value is old else value for value in model.graph.outputs]
-        return model
+        return f"channels first: {', '.join(images.values())}" if images else ""
 
     def sample(self, arrays: Feed) -> Feed:
         def in_original_form(name: str, data: object) -> object:

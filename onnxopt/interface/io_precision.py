@@ -25,12 +25,14 @@ _HALF = ir.DataType.FLOAT16
 class IoPrecision(Conversion):
     """Puts a Cast inside each float32 input and output. Converting the ops as well then cancels those."""
 
+    name = "io_precision"
+
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._inputs: set[str] = set()
         self._outputs: set[str] = set()
 
-    def apply(self, model: Model) -> Model:
+    def convert(self, model: Model) -> str:
         graph = model.graph
         inputs = [value for value in model.required_inputs if _is_float32(value) and not _is_scales(value)]
         # An output that is an input follows that input.
@@ -56,7 +58,8 @@ class IoPrecision(Conversion):
             EXPOSED.move(value, half)
             graph.outputs[:] = [half if output is value else output for output in graph.outputs]
         graph.sort()
-        return model
+        names = sorted(self._inputs | self._outputs)
+        return f"float16: {', '.join(names)}" if names else ""
 
     def constrain(self, feed: Feed) -> Feed:
         rounded = _halved(feed, self._inputs, "input")
@@ -77,7 +80,7 @@ def _is_float32(value: Value) -> bool:
 
 
 def _is_scales(value: Value) -> bool:
-    """Rounded scales would give another size, which is why ONNX fixes their type."""
+    """Whether a Resize reads the value as its scales, which would give another size if rounded."""
     return any(kind(n) in ("Resize", "Upsample") and not takes_half(n, index) for n, index in value.uses())
 
 

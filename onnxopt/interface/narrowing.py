@@ -21,9 +21,10 @@ from onnxopt.interface.conversion import Conversion
 class FixShapes(Conversion):
     """Inputs become static, and so does each dim of an output that follows from them."""
 
+    name = "fix_shape"
     narrows = True
 
-    def apply(self, model: Model) -> Model:
+    def convert(self, model: Model) -> str:
         inputs = {name_of(value): value for value in model.graph.inputs}
         for name, shape in self.options.fix_shapes.items():
             if name not in inputs:
@@ -39,7 +40,7 @@ class FixShapes(Conversion):
                 value.shape = ir.Shape(
                     a if isinstance(a, int) else b for a, b in zip(proven, stated, strict=True)
                 )
-        return model
+        return ", ".join(f"{name} is {list(shape)}" for name, shape in self.options.fix_shapes.items())
 
 
 def _fix(value: Value, shape: Sequence[int]) -> None:
@@ -60,9 +61,10 @@ def _fix(value: Value, shape: Sequence[int]) -> None:
 class CutAtOutputs(Conversion):
     """The named values become the outputs, and what they do not need goes. The inputs all stay."""
 
+    name = "select_outputs"
     narrows = True
 
-    def apply(self, model: Model) -> Model:
+    def convert(self, model: Model) -> str:
         graph = model.graph
         wanted = [model.value(name) for name in dict.fromkeys(self.options.outputs)]
         for value in wanted:
@@ -80,7 +82,7 @@ class CutAtOutputs(Conversion):
         needed = set(upstream([*wanted, *kept], lambda node: node.graph is graph))
         for node in [node for node in reversed(graph) if node not in needed]:
             remove(node)
-        return model
+        return f"the outputs are {', '.join(map(name_of, wanted))}"
 
 
 def _expose(model: Model, value: Value) -> None:

@@ -15,12 +15,12 @@ from onnxopt.graph.cut import cut_out
 from onnxopt.graph.edits import unhook
 from onnxopt.graph.marks import LIKE
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import MICROSOFT, Signature, signature, upstream
+from onnxopt.graph.nodes import STANDARD_DOMAINS, Signature, signature, upstream
 from onnxopt.graph.nodes import kind as kind_of
 from onnxopt.graph.shapes.inference import infer
 from onnxopt.graph.values import Array, is_tensor, new_constant, numpy_dtype
 from onnxopt.options import Options
-from onnxopt.rewrite.journal import Journal
+from onnxopt.rewrite.journal import Journal, place_of
 from onnxopt.rewrite.patch import Patch
 from onnxopt.target import Target
 
@@ -36,6 +36,8 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True)
 class Context:
+    """What all rules of a run share."""
+
     model: Model
     options: Options
     evaluator: Evaluator
@@ -45,6 +47,8 @@ class Context:
 
 
 class Builder:
+    """Makes the nodes and constants of one patch. Rules get it as their first argument, `g`."""
+
     def __init__(self, context: Context, graph: Graph, root: Node | None, inner: Iterable[Node] = ()) -> None:
         self.model, self.options, self.memo = context.model, context.options, context.memo
         self.graph = graph
@@ -62,13 +66,17 @@ class Builder:
     def target(self) -> Target:
         return self.options.target_spec
 
+    @property
+    def place(self) -> str:
+        """The name under which the journal lists what happens here."""
+        return place_of(self.graph, self._root)
+
     def has(self, kind: str) -> bool:
-        """Whether `op` can make this kind of node."""
+        """Whether `op` can make this kind of node. Outside ONNX's own domains, any name is taken on trust."""
         domain, _, op_type = kind.rpartition(".")
         version = self.model.ir.opset_imports.get(domain)
-        return self.target.allows(kind) and (
-            domain == MICROSOFT or signature(domain, op_type, version) is not None
-        )
+        is_defined = domain not in STANDARD_DOMAINS or signature(domain, op_type, version) is not None
+        return is_defined and self.target.allows(kind)
 
     def op(self, kind: str, *inputs: Input, like: Node | None = None, **operands: Any) -> Value:
         """The result of a new node, with its type and dims inferred.

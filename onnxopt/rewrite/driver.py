@@ -17,11 +17,12 @@ from onnxopt.graph.values import all_readers, dims, graph_of, is_constant, name_
 from onnxopt.rewrite.apply import apply
 from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.index import Index
-from onnxopt.rewrite.journal import Journal, Refusal, Rewrite, records
+from onnxopt.rewrite.journal import CONVERSIONS, Journal, Refusal, Rewrite, records
 from onnxopt.rewrite.patch import Declined, Patch
 from onnxopt.rewrite.pattern import Match, matches
-from onnxopt.rewrite.rule import Rule
+from onnxopt.rewrite.rule import CUSTOM, Rule
 from onnxopt.rewrite.site import Proposal, Site
+from onnxopt.rewrite.supervision import Endless
 from onnxopt.target import Stage
 
 # Sees each patch before it goes in, and may stop it.
@@ -32,26 +33,33 @@ Chooser: TypeAlias = Callable[[Site], str | None]
 # Two rules that undo each other must not hang the run.
 _MOST_SWEEPS = 20
 _MOST_REWRITES_PER_NODE = 100
+# A user's rule is stopped much sooner, at this many rewrites of its own for each node.
+_MOST_CUSTOM_REWRITES_PER_NODE = 5
+_NO_END = "the rewrites did not come to an end"
 # The name under which a shape formula that raises is listed among the rules that did.
 _INFERENCE = "shape_inference"
 
 
 @dataclass(frozen=True)
 class _Sweep:
-    every: Index
+    """The settings of one pass over a graph and its subgraphs."""
+
+    all_rules: Index
     # The rules that have not been through this version of the graph yet. They suffice until it changes.
-    due: Index
+    unsettled_rules: Index
     version: int
     choose: Chooser | None
     # The nodes to start from, or None for all.
     scope: Collection[Node] | None = None
 
     def index(self, version: int) -> Index:
-        return self.due if version == self.version else self.every
+        return self.unsettled_rules if version == self.version else self.all_rules
 
 
 @dataclass
 class Driver:
+    """Applies rules to one model, and writes the journal."""
+
     context: Context
     rules: Sequence[Rule]
     # Ids of rewrites, and names of rules, that an earlier run found guilty.
@@ -69,8 +77,16 @@ class Driver:
     _version: int = 0
     # The rewrites that this run may still make.
     _allowance: int = 0
+    # Likewise, for each of the user's rules.
+    _custom_allowance: dict[Rule, int] = field(default_factory=dict)
     # The version in which each rule last found nothing to do anywhere.
     _settled: dict[Rule, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # No stage of the pipeline would run such a rule. The searches hand theirs to `run_rules`.
+        if converting := [rule.name for rule in self.rules if rule.stage is Stage.CONVERT]:
+            raise ValueError(f"{converting[0]} has Stage.CONVERT, which a standing rule cannot have")
+        self.journal.conversions = list(CONVERSIONS.get(self.model.graph) or ())
 
     @property
     def model(self) -> Model:
@@ -91,24 +107,34 @@ class Driver:
     def run_rules(self, rules: Sequence[Rule], choose: Chooser | None = None) -> None:
         """As `run`, for rules that are made on the spot, such as those that hold measurements."""
         rules = [rule for rule in rules if rule.name not in self.denied]
-        self._allowance = _MOST_REWRITES_PER_NODE * (len(list(self.model.nodes())) + 1)
-        every = Index(rules)
+        self._allowance = 0
+        self._custom_allowance = {rule: 0 for rule in (*rules, *self.rules) if rule.family == CUSTOM}
+        self._allow(len(list(self.model.nodes())) + 1)
+        all_rules, known = Index(rules), 0
         for _ in range(_MOST_SWEEPS):
-            version = self._version
-            due = [rule for rule in rules if self._settled.get(rule) != version]
-            if not due or self._is_at_limit:
+            version, known = self._version, len(self.journal.rewrites)
+            unsettled = [rule for rule in rules if self._settled.get(rule) != version]
+            if not unsettled or self._is_at_limit:
                 return
-            index = every if due == rules else Index(due)
-            midway = self._sweep(self.model.graph, _Sweep(every, index, version, choose))
+            sweep = _Sweep(all_rules, all_rules if unsettled == rules else Index(unsettled), version, choose)
+            version_after_graph_rules = self._sweep(self.model.graph, sweep)
             if self._version == version:
-                self._settle(due)
+                self._settle(unsettled)
                 return
-            if self._version == midway:
-                self._settle([rule for rule in rules if rule not in every.graph_rules])
+            if self._version == version_after_graph_rules:
+                self._settle([rule for rule in rules if rule not in all_rules.graph_rules])
             if self._allowance <= 0:
                 break
-        last = self.journal.rewrites[-1]
-        self.journal.faults[last.rule] = Refusal(last.rule, last.id, "the rewrites did not come to an end")
+        self._give_up(self.journal.rewrites[known:] or self.journal.rewrites[-1:])
+
+    def _give_up(self, last_sweep: Sequence[Rewrite]) -> None:
+        """Blame one of the user's rules that was still firing, or else the last rule that was."""
+        custom = {rule.name for rule in self._custom_allowance}
+        last = next((each for each in reversed(last_sweep) if each.rule in custom), last_sweep[-1])
+        fault = Refusal(last.rule, last.id, _NO_END)
+        if last.rule in custom:
+            raise Endless(fault)
+        self.journal.faults[last.rule] = fault
 
     @rarely_collecting()
     def run_and_tidy(self, rules: Sequence[Rule], *stages: Stage, choose: Chooser | None = None) -> None:
@@ -118,12 +144,13 @@ class Driver:
         index = Index(self.rules_of(*stages))
         for _ in range(_MOST_SWEEPS):
             scope, self._fresh = self._fresh, set()
-            if scope:
-                self._sweep(self.model.graph, _Sweep(index, index, self._version, None, scope))
+            if not scope:
+                return
+            self._sweep(self.model.graph, _Sweep(index, index, self._version, None, scope))
 
     def _settle(self, rules: Iterable[Rule]) -> None:
-        """Only those of the catalog whose answers depend on the graph alone, and on no measurement."""
-        fixed = {rule for rule in self.rules if rule.stage not in (Stage.CHOICE, Stage.CONVERT)}
+        """Note that the rules have nothing to do, if their answers depend on the graph and no measurement."""
+        fixed = {rule for rule in self.rules if rule.stage is not Stage.CHOICE}
         self._settled.update({rule: self._version for rule in rules if rule in fixed})
 
     @property
@@ -140,9 +167,9 @@ class Driver:
         for rule in sweep.index(self._version).graph_rules:
             if self._attempt(Site(rule, context, graph, None, Match({"graph": graph})), sweep) is not None:
                 sort(graph)
-        pending, midway = list(reversed(graph)), self._version
+        pending, version_after_graph_rules = list(reversed(graph)), self._version
         while pending and self._allowance > 0 and not self._is_at_limit:
-            if (node := pending.pop()).graph is graph and self._is_due(node, sweep):
+            if (node := pending.pop()).graph is graph and self._is_in_scope(node, sweep):
                 self._neighbours.pop(node, None)
                 self._refresh(node)
                 for body in subgraphs(node):
@@ -152,11 +179,11 @@ class Driver:
             if not pending:
                 pending, self._neighbours = list(reversed(self._neighbours)), {}
         self._neighbours = outer
-        if self._version != midway:
+        if self._version != version_after_graph_rules:
             sort(graph)
-        return midway
+        return version_after_graph_rules
 
-    def _is_due(self, node: Node, sweep: _Sweep) -> bool:
+    def _is_in_scope(self, node: Node, sweep: _Sweep) -> bool:
         return sweep.scope is None or node in sweep.scope or node in self._fresh or node in self._stale
 
     def _visit(self, node: Node, context: Context, sweep: _Sweep) -> list[Node]:
@@ -205,9 +232,19 @@ class Driver:
             self.journal.grown_bytes += proposal.added_bytes
         self._version += 1
         self._allowance -= 1
+        if site.rule in self._custom_allowance:
+            self._custom_allowance[site.rule] -= 1
+            if self._custom_allowance[site.rule] < 0:
+                raise Endless(Refusal(site.rule.name, place, _NO_END))
         if any(node.op_identifier() in self.model.ir.functions for node in proposal.removed.nodes):
-            self._allowance += _MOST_REWRITES_PER_NODE * len(list(nested(added)))
+            self._allow(len(list(nested(added))))
         return added
+
+    def _allow(self, nodes: int) -> None:
+        """Raise the limits on the number of rewrites by the share of so many nodes."""
+        self._allowance += _MOST_REWRITES_PER_NODE * nodes
+        for rule in self._custom_allowance:
+            self._custom_allowance[rule] += _MOST_CUSTOM_REWRITES_PER_NODE * nodes
 
     def _refresh(self, node: Node) -> None:
         if node in self._stale:

@@ -7,20 +7,29 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnx_ir import Node
+from onnx_ir import Graph, Node
 
+from onnxopt.graph.marks import Mark
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import given_inputs, kind
+from onnxopt.graph.nodes import given_inputs, kind, owner
 from onnxopt.graph.values import is_constant, name_of
 
 
 @dataclass(frozen=True)
 class NodeRecord:
+    """A node as the report shows it."""
+
     name: str
     op: str
     # Constants are left out: they would hide the shape of the rewrite.
     inputs: list[str]
     outputs: list[str]
+
+
+def place_of(graph: Graph, root: Node | None) -> str:
+    """The name of the matched node, or else of the node that holds the graph."""
+    holder = root or owner(graph)
+    return "graph" if holder is None else name_of(holder)
 
 
 def records(nodes: Iterable[Node]) -> list[NodeRecord]:
@@ -37,6 +46,8 @@ def records(nodes: Iterable[Node]) -> list[NodeRecord]:
 
 @dataclass(frozen=True)
 class Rewrite:
+    """A patch that was applied, or a conversion of the interface."""
+
     id: str
     rule: str
     removed: list[NodeRecord]
@@ -46,6 +57,8 @@ class Rewrite:
 
 @dataclass(frozen=True)
 class Refusal:
+    """Why a rule changed nothing at a node."""
+
     rule: str
     node: str
     reason: str
@@ -64,30 +77,43 @@ class Finding:
     is_headline: bool = False
 
 
+# Of a main graph: the conversions that it has had. They are made before a driver takes the model over.
+CONVERSIONS = Mark[list[Rewrite]]("conversions")
+
+
 @dataclass
 class Journal:
+    """What happened to a model in one run."""
+
+    # The user asked for these, so they are never denied, and a bisection leaves them in.
+    conversions: list[Rewrite] = field(default_factory=list)
     rewrites: list[Rewrite] = field(default_factory=list)
     # By id: a refusal is withdrawn when its rule succeeds there later.
     refusals: dict[str, Refusal] = field(default_factory=dict)
-    # Rules that raised an exception. Each is a bug of ours, but costs the user no more than one rewrite.
+    # Rules that raised an exception. Each is a bug, but costs no more than the one rewrite.
     faults: dict[str, Refusal] = field(default_factory=dict)
     findings: dict[tuple[str, str], Finding] = field(default_factory=dict)
     # By how much the rewrites have enlarged the file, not counting measured choices and conversions.
     grown_bytes: int = 0
     _applied: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def entries(self) -> list[Rewrite]:
+        """Every change to the model, in order."""
+        return [*self.conversions, *self.rewrites]
+
     def next_id(self, rule: str, place: str) -> str:
         stem = f"{rule}@{place}"
         return f"{stem}#{self._applied[stem] + 1}" if stem in self._applied else stem
 
     def standing_refusals(self, model: Model) -> list[Refusal]:
-        """Those at nodes that are still there, by themselves or as a part of a fused node."""
+        """The refusals at nodes that are still there, by themselves or as a part of a fused node."""
         names = {name_of(node) for node in model.nodes()}
         names |= {"graph", *(part for name in names for part in name.split("+"))}
         return [refusal for refusal in self.refusals.values() if refusal.node in names]
 
     def tell(self, finding: Finding) -> None:
-        """The last word on a subject stands."""
+        """Record a finding, in place of an earlier one on the same subject."""
         self.findings[finding.topic, finding.subject] = finding
 
     def record(self, rewrite: Rewrite, place: str) -> None:

@@ -10,9 +10,14 @@ from onnxopt.rewrite.patch import Outcome
 from onnxopt.rewrite.pattern import Op
 from onnxopt.target import Stage
 
+# The family of the rules that users write.
+CUSTOM = "custom"
+
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """A function that proposes a patch, and the patterns at whose matches it is called."""
+
     name: str
     family: str
     doc: str
@@ -36,6 +41,9 @@ def rule(
 
     The function's name is the rule's, its folder names the family, and its docstring is the manual.
     """
+
+    if not patterns or not all(isinstance(pattern, Op) for pattern in patterns):
+        raise TypeError('a rule needs one or more patterns, as in @rule(op("Relu", "x"))')
 
     def decorate(function: Callable[..., Outcome]) -> Rule:
         family = function.__module__.removeprefix("onnxopt.rules.").partition(".")[0]

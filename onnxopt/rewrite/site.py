@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from onnx_ir import Graph, Node
 
 from onnxopt.errors import OnnxoptError
-from onnxopt.graph.nodes import owner
-from onnxopt.graph.values import name_of
 from onnxopt.rewrite.builder import Builder, Context, Unavailable
 from onnxopt.rewrite.guards import Removal, growth, is_futile, objection, objection_to_growth, removal
-from onnxopt.rewrite.journal import Refusal
+from onnxopt.rewrite.journal import Refusal, place_of
 from onnxopt.rewrite.patch import Declined, Outcome, Patch
 from onnxopt.rewrite.pattern import Match
 from onnxopt.rewrite.rule import Rule
@@ -28,6 +26,8 @@ class Proposal:
 
 @dataclass(slots=True)
 class Site:
+    """A match of a rule's pattern, which can be asked for its patch."""
+
     rule: Rule
     context: Context
     graph: Graph
@@ -37,8 +37,7 @@ class Site:
 
     @property
     def place(self) -> str:
-        holder = self.root or owner(self.graph)
-        return "graph" if holder is None else name_of(holder)
+        return place_of(self.graph, self.root)
 
     @property
     def id(self) -> str:
@@ -78,7 +77,7 @@ class Site:
 
 
 class _Asking:
-    """A context manager by hand: contextlib's costs more than most rules take to answer."""
+    """Holds a rule's answer for a `with` block. contextlib's version costs more than most rules do."""
 
     def __init__(self, site: Site, variant: str) -> None:
         self._site, self._variant = site, variant

@@ -27,12 +27,16 @@ from onnxopt.rules.control.inlining import inline_function
 
 
 class ChangeOpset(Conversion):
-    def apply(self, model: Model) -> Model:
+    """Rewrites each node whose op differs at the new opset."""
+
+    name = "change_opset"
+
+    def convert(self, model: Model) -> str:
         target, newest = self.options.opset, onnx.defs.onnx_opset_version()
         if target is None or not OLDEST_OPSET <= target <= newest:
             raise BadInput(f"--opset takes a number from {OLDEST_OPSET} to {newest}, not {target}.")
-        if target == model.opset:
-            return model
+        if target == (source := model.opset):
+            return ""
         driver = Driver(Context(model, self.options, lambda _: None), [])
         driver.run_rules([inline_function])
         model.ir.opset_imports[""] = target
@@ -49,7 +53,7 @@ class ChangeOpset(Conversion):
                     f"The {node.op_type} node {node.name!r} cannot be written at opset {target}: {reason}. "
                     "Choose an opset nearer to the model's own."
                 )
-        return model
+        return f"from {source} to {target}"
 
 
 def _keep_unchanged(model: Model) -> None:
@@ -82,7 +86,7 @@ def change_opset(g: Builder, node: Node) -> Outcome:
 
 
 def _spelled_out(g: Builder, node: Node, known: Signature) -> Outcome:
-    """By the standard's own definition of the op in simpler ones."""
+    """The patch that puts the standard's own definition of the op, in simpler ones, in its place."""
     if (definition := _definition(node, known)) is None:
         return Declined("the op does not exist there")
     # It lists every optional output, but defines only those that the node has.
