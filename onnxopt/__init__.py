@@ -10,10 +10,12 @@ from onnxopt.errors import BadInput, CheckFailed, OnnxoptError
 if TYPE_CHECKING:
     from onnxopt.api.benching import Benchmark, bench
     from onnxopt.api.diffing import Diff, diff
+    from onnxopt.api.folders import FolderReport, optimize_folder
     from onnxopt.api.gate import GateFailed
     from onnxopt.api.inspecting import Inspection, inspect
     from onnxopt.api.listing import RuleInfo, list_rules
     from onnxopt.api.optimizing import Result, optimize
+    from onnxopt.api.recording import Recording, record
     from onnxopt.api.verifying import Verification, verify
     from onnxopt.report.data import Report
 
@@ -22,9 +24,11 @@ __all__ = [
     "Benchmark",
     "CheckFailed",
     "Diff",
+    "FolderReport",
     "GateFailed",
     "Inspection",
     "OnnxoptError",
+    "Recording",
     "Report",
     "Result",
     "RuleInfo",
@@ -34,6 +38,8 @@ __all__ = [
     "inspect",
     "list_rules",
     "optimize",
+    "optimize_folder",
+    "record",
     "verify",
 ]
 
@@ -41,10 +47,12 @@ __all__ = [
 _HOMES = {
     "api.benching": ("Benchmark", "bench"),
     "api.diffing": ("Diff", "diff"),
+    "api.folders": ("FolderReport", "optimize_folder"),
     "api.gate": ("GateFailed",),
     "api.inspecting": ("Inspection", "inspect"),
     "api.listing": ("RuleInfo", "list_rules"),
     "api.optimizing": ("Result", "optimize"),
+    "api.recording": ("Recording", "record"),
     "api.verifying": ("Verification", "verify"),
     "report.data": ("Report",),
 }

@@ -13,12 +13,17 @@ from typing import Any, TypeAlias
 import onnx
 
 from onnxopt.errors import BadInput, unknown_name
+from onnxopt.graph.io.save import INLINE_LIMIT
 from onnxopt.graph.io.source import Source
 from onnxopt.inputs.feeds import Trial
+from onnxopt.inputs.recorded import RecordedModel, samples_of
 from onnxopt.job import Job, Progress
 from onnxopt.options import Options, StrPath
+from onnxopt.recorder.identity import fingerprint
+from onnxopt.recorder.store import WORKLOAD
 from onnxopt.rewrite import Rule
 from onnxopt.runtime.process import RunFailed, Runtime
+from onnxopt.text import some
 
 ModelLike: TypeAlias = StrPath | onnx.ModelProto
 Paths: TypeAlias = StrPath | Sequence[StrPath]
@@ -62,7 +67,35 @@ def open_job(
         runtime.start()  # It imports ONNX Runtime while the model is being read.
         if libraries:
             _check_libraries(runtime, libraries)
-        yield Job(source, options, rules, runtime, Path(scratch), progress)
+        yield Job(source, _with_own_samples(options, source), rules, runtime, Path(scratch), progress)
+
+
+def _with_own_samples(options: Options, source: Source) -> Options:
+    """The options with only this model's part of each recording, and by default with the recorded threads."""
+    samples, threads = list(options.samples), options.threads
+    for index, sample in enumerate(samples):
+        if isinstance(sample, str | os.PathLike) and Path(sample).is_dir():
+            samples[index] = folder = _own_part(Path(sample), source)
+            if threads is None and (folder / WORKLOAD).exists():
+                threads = RecordedModel.read(folder).threads
+    return dataclasses.replace(options, samples=samples, threads=threads)
+
+
+def _own_part(folder: Path, source: Source) -> Path:
+    given, stored_bytes = source.given, source.contents.stored_bytes
+    if isinstance(given, Path):
+        own = samples_of(folder, given.stem, fingerprint(given))
+    else:
+        own = samples_of(
+            folder, None, fingerprint(given.SerializeToString()) if stored_bytes < INLINE_LIMIT else ""
+        )
+    if own is None:
+        others = some(sorted(each.name for each in folder.iterdir() if each.is_dir()), 8)
+        raise BadInput(
+            f"{folder} has no samples for {source.label}, only the folders {others}. "
+            "Give --sample one of those."
+        )
+    return own
 
 
 def _check_libraries(runtime: Runtime, libraries: Sequence[Path]) -> None:

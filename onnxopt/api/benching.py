@@ -75,6 +75,7 @@ def bench(
     with open_job(models[0], options, custom_ops, progress) as job:
         trials = [(source, _trial_for(job, source)) for source in (job.source, *map(source_of, models[1:]))]
         entrants = [(runnable(source), trial.feed) for source, trial in trials]
+        threads = job.options.threads
         progress("Timing")
         try:
             times = race(job.runtime, entrants, threads, seconds=seconds, rounds=_ROUNDS, sessions=SESSIONS)

@@ -71,8 +71,10 @@ def optimize(
     """
     started, settings, report_files = time.perf_counter(), options_of(options), paths_of(reports)
     rules = select(catalog(), settings.only, settings.skip)
+    if isinstance(model, str | os.PathLike) and Path(model).is_dir():
+        raise BadInput(f"{model} is a folder. Give one model, or call onnxopt.optimize_folder.")
     destination = None if output is None or dry_run else Path(output)
-    _check_gate(min_speedup, settings)
+    check_gate(min_speedup, settings)
     if destination is not None:
         check_writable(destination)
     with open_job(model, settings, custom_ops, progress, rules) as job:
@@ -153,7 +155,7 @@ def _measured(report: Report, contest: Contest, *, in_full: bool) -> Report:
     )
 
 
-def _check_gate(min_speedup: float | None, options: Options) -> None:
+def check_gate(min_speedup: float | None, options: Options) -> None:
     if min_speedup is not None and not 0 < min_speedup < math.inf:
         raise BadInput(f"--min-speedup takes a ratio above 0, such as 1.2, not {min_speedup}.")
     if min_speedup is not None and not options.verify:

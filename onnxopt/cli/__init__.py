@@ -3,6 +3,7 @@
 import click
 
 from onnxopt.cli.optimize import optimize
+from onnxopt.cli.record import record
 from onnxopt.cli.tools import bench, diff, inspect, rules, verify
 
 
@@ -18,7 +19,7 @@ def _print_version(context: click.Context, _: click.Parameter, is_asked: bool) -
 
 @click.group(
     "onnxopt",
-    commands=[optimize, verify, bench, diff, inspect, rules],
+    commands=[optimize, record, verify, bench, diff, inspect, rules],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="To begin: onnxopt optimize model.onnx faster.onnx",
 )

@@ -72,7 +72,7 @@ inputs = together(
         "samples",
         type=PATH,
         multiple=True,
-        help="Real inputs: an .npz keyed by input name, an .npy, a test_data_set_N, or a folder of these.",
+        help="Real inputs: a recording, an .npz by input name, an .npy, a test_data_set_N, or a folder.",
     ),
     click.option(
         "--shape",

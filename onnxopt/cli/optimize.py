@@ -9,8 +9,9 @@ import click
 
 import onnxopt
 from onnxopt.cli import flags
-from onnxopt.cli.output import Output, fail
+from onnxopt.cli.output import Output, fail, tell
 from onnxopt.options import IoLayout, IoPrecision, PrecisionName
+from onnxopt.text import counted
 
 _HEADINGS = {
     "--sample": "How the model is run",
@@ -141,20 +142,38 @@ _HEADINGS = {
 def optimize(source: Path, destination: Path | None, **options: Any) -> None:
     """Rewrite the model IN, prove that the result is the same and time it, and write it to OUT.
 
+    If IN is a folder, each .onnx file under it is optimized into the folder OUT, and other files are copied.
+
     Exits with 0 when OUT is written, 1 when a check or the gate failed, and 2 on bad input.
     A flag that takes a name or a path may be repeated.
     """
     if destination is None and not options["dry_run"]:
         raise click.UsageError("Give OUT, the file to write, or pass --dry-run.")
-    output, failure = Output.take_from(options), None
+    output = Output.take_from(options)
+    options["profile"] = output.as_json or output.verbose
+    (_optimize_folder if source.is_dir() else _optimize_file)(source, destination, output, options)
+
+
+def _optimize_folder(source: Path, destination: Path | None, output: Output, options: dict[str, Any]) -> None:
+    with output.working() as progress:
+        from onnxopt.cli import screens
+
+        result = onnxopt.optimize_folder(source, destination, progress=progress, **options)
+    output.show(result, screens.folder(result, output.verbose))
+    if failed := [entry for entry in result.models if entry.error is not None]:
+        for entry in failed:
+            tell(f"{entry.path}: {entry.error}", "red")
+        count = f"{len(failed)} of {counted(len(result.models), 'model')}"
+        fail(f"{count} could not be optimized.", max(entry.exit_code for entry in failed))
+
+
+def _optimize_file(source: Path, destination: Path | None, output: Output, options: dict[str, Any]) -> None:
+    failure = None
     with output.working() as progress:
         from onnxopt.report import terminal
 
         try:
-            in_full = output.as_json or output.verbose
-            report = onnxopt.optimize(
-                source, destination, profile=in_full, progress=progress, **options
-            ).report
+            report = onnxopt.optimize(source, destination, progress=progress, **options).report
         except onnxopt.GateFailed as error:
             report, failure = error.report, error
     output.show(report, terminal.render(report, verbose=output.verbose))

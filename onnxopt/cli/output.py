@@ -81,7 +81,7 @@ class Output:
     def _progress(self) -> Iterator[Callable[[str], None]]:
         if self.verbose:
             started = time.perf_counter()
-            yield lambda text: _tell(f"{time.perf_counter() - started:6.1f} s  {text}")
+            yield lambda text: tell(f"{time.perf_counter() - started:6.1f} s  {text}")
         elif self.quiet or not sys.stderr.isatty():
             yield lambda _: None
         else:
@@ -94,7 +94,7 @@ class Output:
 
 
 def fail(message: str, exit_code: int = 1) -> NoReturn:
-    _tell(f"Error: {message}", "red")
+    tell(f"Error: {message}", "red")
     raise click.exceptions.Exit(exit_code)
 
 
@@ -107,7 +107,7 @@ def print_screen(screen: RenderableType) -> None:
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()), color=True)
 
 
-def _tell(text: str, style: str = "") -> None:
+def tell(text: str, style: str = "") -> None:
     from rich.text import Text
 
     _console(stderr=True).print(Text(printable(text), style), soft_wrap=True)

@@ -9,13 +9,14 @@ from rich.console import Group, RenderableType
 
 from onnxopt.report import words
 from onnxopt.report.tables import Table, op_counts
-from onnxopt.report.terminal import STYLES, facts, plain, table
+from onnxopt.report.terminal import STYLES, facts, plain, render, table
 from onnxopt.text import counted
 
 if TYPE_CHECKING:
-    from onnxopt import Benchmark, Diff, Inspection, RuleInfo, Verification
+    from onnxopt import Benchmark, Diff, FolderReport, Inspection, RuleInfo, Verification
     from onnxopt.api.benching import Entry
     from onnxopt.api.diffing import Changes
+    from onnxopt.api.folders import FolderEntry
 
 _MOST_ROWS = 10
 
@@ -26,6 +27,47 @@ def _tables(tables: Sequence[Table], verbose: bool) -> list[RenderableType]:
 
 def _counts(counts: Mapping[str, int], verbose: bool) -> list[str]:
     return words.tally(counts, len(counts) if verbose else _MOST_ROWS)
+
+
+def folder(result: FolderReport, verbose: bool) -> RenderableType:
+    columns = ("model", "result", "ms", "size", "samples", "timed at")
+    rows = [(entry.path, *_folder_cells(entry)) for entry in result.models]
+    reports = {entry.path: entry.report for entry in result.models if entry.report is not None}
+    remarks = [
+        plain(f"{path}: {text}", style)
+        for path, report in reports.items()
+        for texts, style in ((words.warnings(report), "yellow"), (words.observations(report), ""))
+        for text in texts
+    ]
+    hints = dict.fromkeys(hint for report in reports.values() for hint in report.hints)
+    machines = dict.fromkeys(
+        words.machine(report.environment) for report in reports.values() if report.timing
+    )
+    conditions = {"machine": list(machines), "copied": [counted(len(result.copied), "other file")]}
+    details = [Group("", render(report, verbose=True)) for report in reports.values() if verbose]
+    return Group(
+        table(Table("", columns, rows, right=(2, 3, 4))),
+        "",
+        facts({label: lines for label, lines in conditions.items() if lines}),
+        *remarks,
+        *map(plain, hints),
+        *details,
+    )
+
+
+def _folder_cells(entry: FolderEntry) -> tuple[str, ...]:
+    if (report := entry.report) is None or entry.error is not None:
+        return "failed", "", "", "", ""
+    timing = report.timing
+    return (
+        words.verdict(report),
+        ""
+        if timing is None
+        else " -> ".join(words.number(ms.median) for ms in (timing.before_ms, timing.after_ms)),
+        words.facts(report)["size"],
+        str(sum(not each.generated for each in report.check.inputs) or "none"),
+        "" if timing is None else words.shapes(timing.shapes, 1),
+    )
 
 
 def verification(result: Verification) -> RenderableType:

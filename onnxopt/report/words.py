@@ -35,9 +35,9 @@ def scaled(value: float, unit: str = "") -> str:
     return f"{number(value / 1000**power)} {('', 'k', 'M', 'G', 'T')[power]}{unit}".rstrip()
 
 
-def shapes(sizes: Shapes) -> str:
+def shapes(sizes: Shapes, most: int = 3) -> str:
     listed = [f"{name}:{','.join(map(str, shape))}" for name, shape in sizes.items() if shape]
-    return some(listed, between=" ") or "fixed sizes"
+    return some(listed, most, between=" ") or "fixed sizes"
 
 
 def machine(environment: Environment) -> str:
@@ -135,10 +135,15 @@ def warnings(report: Report) -> list[str]:
 
 
 def notes(report: Report) -> list[str]:
+    return [*observations(report), *report.hints]
+
+
+def observations(report: Report) -> list[str]:
+    """What the check, the rules and the timing found worth telling."""
     findings = [finding.text for finding in report.findings if finding.is_headline]
     if report.timing is not None and report.timing.disturbed:
         findings.append(_DISTURBED)
-    return [*_first(report.check.notes, "note"), *_first(findings, "finding"), *report.hints]
+    return [*_first(report.check.notes, "note"), *_first(findings, "finding")]
 
 
 def _first(lines: list[str], noun: str) -> list[str]:

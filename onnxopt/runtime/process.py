@@ -16,6 +16,8 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
+from onnxopt.recorder.settings import VARIABLE as RECORDING
+
 if TYPE_CHECKING:
     import onnx
 
@@ -61,6 +63,7 @@ def _new_process() -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
     # onnxopt itself needs no network, and its user did not ask for the runtime's telemetry.
     settings = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
+    settings.pop(RECORDING, None)  # Our runs are not those of the user's program.
     return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=settings)
 
 

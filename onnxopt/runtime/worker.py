@@ -14,7 +14,7 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +90,7 @@ def race(
     # With more, it would still count the time that one thread spins for another that has lost its own.
     is_serial = all(map(_is_serial, sessions)) and _has_fine_thread_clock()
     clock = time.thread_time if is_serial else time.perf_counter
-    waited = (lambda: 0.0) if is_serial else _seconds_waited
+    waited: Callable[[], float] = (lambda: 0.0) if is_serial else _seconds_waited
 
     def lap(index: int, runs: int) -> float:
         session, feed = sessions[index], feeds[index]

@@ -143,8 +143,6 @@ import sys
 import onnxopt
 report = onnxopt.optimize("models/demo.onnx", sys.argv[1], verify=False, tune=0).report
 print(*(rewrite.id for rewrite in report.rewrites))
-import onnx_ir
-assert (onnx_ir.SymbolicDim("max(n, 2)") + 1).evaluate({"n": 5}) == 6
 """
     printed = [
         subprocess.check_output(

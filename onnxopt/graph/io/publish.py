@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 import secrets
 import shutil
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.source import Source, data_files
+from onnxopt.recorder.locking import locked
 
 
 def check_writable(path: Path) -> None:
@@ -57,7 +56,7 @@ class Destination:
     def publish(self, staged: Path) -> int:
         """Put a model of one file in place, and return its size."""
         size = self._prepare(staged)
-        with _locked(self.model.parent):
+        with locked(self.model.parent):
             staged.replace(self.model)
         return size
 
@@ -67,7 +66,7 @@ class Destination:
         `stage_model` writes a model that looks for its data under a given name.
         """
         size = self._prepare(staged_data)
-        with _locked(self.model.parent):
+        with locked(self.model.parent):
             data = self._data_file()
             staged = stage_model(data.name)
             size += self._prepare(staged)
@@ -139,19 +138,6 @@ def publish_text(text: str, path: Path) -> None:
         staged = Path(staging, "text")
         staged.write_text(text, encoding="utf-8", errors="backslashreplace")
         destination.publish(staged)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keep other runs from moving files into the folder. The lock needs no file, and dies with us."""
-    with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
-
-            with contextlib.suppress(OSError):  # Some network file systems lock no folders.
-                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
 
 
 def _entry(path: Path) -> Path:
