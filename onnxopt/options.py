@@ -79,8 +79,8 @@ class Options:
             (
                 "--plan",
                 self.plan is not None,
-                "--target ort-cpu and no fp16",
-                self.target_spec.runs(Stage.CHOICE),
+                "--target ort-cpu or a --precision below fp32",
+                self.target_spec.runs(Stage.CHOICE) or not precision.is_exact,
             ),
         ):
             if is_given and not is_met:

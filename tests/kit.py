@@ -12,7 +12,7 @@ import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
 
-from onnxopt.api.optimizing import _prove
+from onnxopt.api.optimizing import prove
 from onnxopt.engine.pipeline import Pipeline
 from onnxopt.graph.io.serialize import serialize
 from onnxopt.graph.io.source import Source
@@ -190,7 +190,7 @@ def _job(proto, rules, timer, options):
 def optimize(proto, *, rules=None, timer=None, **options):
     """The model and the report of a whole run, with its proof, on made-up times."""
     with _job(proto, catalog() if rules is None else rules, timer, options) as job:
-        result, report = _prove(job)
+        result, report = prove(job)
         return serialize(result.model), report
 
 

@@ -15,9 +15,9 @@ import onnx
 
 from onnxopt.api.arguments import ModelLike, Paths, open_job, options_of, paths_of, silently
 from onnxopt.api.gate import GateFailed, judge
-from onnxopt.engine.before_after import Contest
+from onnxopt.engine.before_after import BeforeAfter
 from onnxopt.engine.pipeline import Pipeline
-from onnxopt.engine.proof import Attempt, Proof
+from onnxopt.engine.proof import Proof
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.formats import file_format
 from onnxopt.graph.io.publish import check_writable
@@ -32,6 +32,7 @@ from onnxopt.report.files import check_report_path, write_report
 from onnxopt.report.hints import hints
 from onnxopt.rules import catalog, select
 from onnxopt.runtime.support import require_supported
+from onnxopt.search.variants import Variant
 
 
 class Result:
@@ -79,13 +80,13 @@ def optimize(
         check_writable(destination)
     with open_job(model, settings, custom_ops, progress, rules) as job:
         _check_files(job, output, report_files)
-        attempt, report = _prove(job)
-        contest = Contest(job, attempt)
+        attempt, report = prove(job)
+        both = BeforeAfter(job, attempt)
         if min_speedup is not None:
-            gate, timing = judge(min_speedup, report.timing, contest.race)
+            gate, timing = judge(min_speedup, report.timing, both.race)
             report = replace(report, gate=gate, timing=timing)
             destination = destination if gate.passed else None
-        report = _measured(report, contest, in_full=profile or bool(report_files))
+        report = _measured(report, both, in_full=profile or bool(report_files))
         progress("Saving")
         size = (
             total_bytes(attempt.model)
@@ -107,16 +108,16 @@ def optimize(
     return Result(destination or (attempt.model if dry_run else serialize(attempt.model)), report)
 
 
-def _prove(job: Job) -> tuple[Attempt, Report]:
+def prove(job: Job) -> tuple[Variant, Report]:
     """The result, and the report as far as it can be told before anything is written."""
     options = job.options
     job.progress("Loading")
+    proof = Proof(Pipeline(job))  # It refuses a bad plan before any work is done.
     loaded = job.load()
     require_supported(job.runtime, job.source, loaded)
     before = Summary.of(loaded, loaded.stored_bytes)
     job.prepare(loaded)
     job.progress("Rewriting")
-    proof = Proof(Pipeline(job))
     attempt, check, timing = proof.run(job.converted(loaded))
     is_exact = (
         options.precision_spec.is_exact and options.io_precision == "keep" and not options.broadcast_fp16
@@ -143,15 +144,15 @@ def _prove(job: Job) -> tuple[Attempt, Report]:
     )
 
 
-def _measured(report: Report, contest: Contest, *, in_full: bool) -> Report:
+def _measured(report: Report, both: BeforeAfter, *, in_full: bool) -> Report:
     """Each measurement loads both models again. A tuner's choice may cost memory, so that is always told."""
     if report.timing is None:
         return report
     decisions = report.tuning.decisions if report.tuning else []
     return replace(
         report,
-        memory=contest.memory() if in_full or any(each.chosen is not None for each in decisions) else None,
-        profile=contest.profile(report.timing, report.before.nodes) if in_full else None,
+        memory=both.memory() if in_full or any(each.chosen is not None for each in decisions) else None,
+        profile=both.profile(report.timing, report.before.nodes) if in_full else None,
     )
 
 

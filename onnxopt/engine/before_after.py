@@ -60,6 +60,3 @@ class BeforeAfter:
         times = by_op(self.job.timer.profile(entrant, max(1, runs)))
         total = sum(times.values()) or 1.0
         return {op: milliseconds * time / total for op, time in times.items()}
-
-
-Contest = BeforeAfter

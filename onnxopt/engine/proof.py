@@ -30,8 +30,6 @@ _STRIKES = 2
 _LEAST_LOSS = 0.04
 _LEAST_LOSS_MILLISECONDS = 0.02
 
-Attempt = Variant
-
 
 @dataclass(frozen=True)
 class _ByRegion:

@@ -20,7 +20,7 @@ from onnxopt.report.document import Document
 from onnxopt.rewrite.journal import Finding, Refusal, Rewrite
 from onnxopt.runtime.profile import NodeTime
 from onnxopt.runtime.timing import Estimate, Race, outcome
-from onnxopt.search.choices.plan import Tuning
+from onnxopt.search.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,7 @@ class Report(Document):
     rollbacks: list[Rollback]
     faults: list[Refusal]
     findings: list[Finding]
-    tuning: Tuning | None
+    tuning: Plan | None
     rewrites: list[Rewrite]
     declined: list[Refusal]
 

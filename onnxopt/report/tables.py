@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from onnxopt.report import words
 from onnxopt.report.data import Report
 from onnxopt.rewrite.journal import Finding
-from onnxopt.search.choices.plan import ORIGINAL, Decision
+from onnxopt.search.plan import ORIGINAL, Decision
 from onnxopt.text import some
 
 

@@ -16,7 +16,7 @@ from onnxopt.report.data import (
 )
 from onnxopt.rewrite.journal import Finding, NodeRecord, Refusal, Rewrite
 from onnxopt.runtime.timing import Race
-from onnxopt.search.choices.plan import ORIGINAL, Decision, Tuning
+from onnxopt.search.plan import ORIGINAL, Decision, Plan
 
 # It would act in HTML, in Markdown, in rich's markup and on a terminal.
 AWKWARD = '</script><img src=x onerror="document.title=1">[bold]*a* _b_ `c`|[d](e) @f #1 www.g.h\x1b[2J\n# i'
@@ -65,7 +65,7 @@ def full_report(name="conv", count=3, **changed):
             *(Finding("int8 layer", f"{name}{index}", name, is_headline=True) for index in range(count)),
             Finding("int8 curve", "model", "three points", {"points": points, "budget": 0.05}),
         ],
-        tuning=Tuning(
+        tuning=Plan(
             "0",
             1.0,
             [Decision(name, "fast_convolution", name, "F4", {ORIGINAL: 2.0, "F4": 1.0}, name)] * count,

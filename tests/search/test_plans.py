@@ -11,6 +11,7 @@ import pytest
 from onnxopt.errors import BadInput, CheckFailed
 from onnxopt.rewrite import op, rule
 from onnxopt.rules import catalog
+from onnxopt.runtime.process import Runtime
 from onnxopt.search.fingerprint import fingerprint
 from tests.kit import FakeTimer, model, optimize, weights
 from tests.search.networks import long_kernels, mlp, residual, samples
@@ -133,7 +134,7 @@ def test_an_old_plan_of_int8_for_another_model_is_refused(replay):
         replay(stored("mlp"), residual(), **int8(residual()))
 
 
-@pytest.mark.parametrize("target", ["ort-cpu"])
+@pytest.mark.parametrize("target", ["ort-cpu", "portable"])
 def test_a_plan_of_int8_gives_the_same_bytes_and_is_judged_again(replay, target):
     first, report = optimize(mlp(), **int8(mlp(), target=target, verify=False))
     plan = report.to_dict()
@@ -148,6 +149,38 @@ def test_a_plan_of_int8_gives_the_same_bytes_and_is_judged_again(replay, target)
     plan["tuning"]["int8"]["a"] = "ternary"
     _, report = replay(plan, mlp(), **int8(mlp(), target=target))
     assert list(report.tuning.int8) == ["y"] and not_applied(report) == ["a in int8 (ternary)"]
+
+
+def cancelling(seed=0, gain=1):
+    """In half, `up` would lose the digits of `b`."""
+    text = """(float[N,40] x) => (float[N,40] y) {
+        a = MatMul(x, w)  b = Tanh(a)  up = Add(b, big)  down = Sub(up, big)  c = Relu(down)  y = MatMul(c, v) }"""
+    return model(text, big=1000.0, w=weights(40, 40, seed=seed), v=gain * weights(40, 40, seed=seed + 1))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp16-weights"])
+def test_a_plan_of_fp16_gives_the_same_bytes_with_no_search(replay, monkeypatch, precision):
+    options = {"precision": precision, "only": ["dead_weights"], "samples": samples(cancelling())}
+    first, report = optimize(cancelling(), verify=False, **options)
+    assert report.tuning.converted and ("up" in report.tuning.fp16.kept_nodes) == (precision == "fp16")
+    monkeypatch.delattr("onnxopt.search.fp16.fit")
+    again, replayed = replay(report.to_json(), cancelling(), **options)
+    assert again == first and replayed.tuning == report.tuning
+    with pytest.raises(CheckFailed, match="over the budget"):
+        replay(report.to_json(), cancelling(), max_error=1e-6, **options)
+
+
+def test_a_plan_of_fp16_yields_to_the_ranges_of_a_retrained_model(replay):
+    options = {"precision": "fp16", "only": ["dead_weights"]}
+    plan = optimize(cancelling(), verify=False, **options)[1].to_json()
+    _, report = replay(plan, cancelling(seed=3, gain=1e4), verify=True, **options)
+    assert "y" in report.tuning.fp16.kept_nodes and not_applied(report) == ["y in fp16"]
+
+
+def test_a_bad_plan_is_refused_before_the_model_is_run(replay, plan, monkeypatch):
+    monkeypatch.delattr(Runtime, "call")
+    with pytest.raises(BadInput, match="another model"):
+        replay(plan, long_kernels(stride=2), verify=True)
 
 
 def damaged(plan):
