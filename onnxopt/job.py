@@ -17,7 +17,7 @@ from onnxopt.graph.io.save import INLINE_LIMIT, write
 from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.inputs.feeds import check_given_shapes
-from onnxopt.inputs.samples import read_samples
+from onnxopt.inputs.samples import Sample, read_samples
 from onnxopt.interface import conversions
 from onnxopt.interface.conversion import Conversion
 from onnxopt.options import Options
@@ -85,7 +85,7 @@ class Job:
         else:
             self._samples(original)
 
-    def _samples(self, original: Model) -> dict[str, Feed]:
+    def _samples(self, original: Model) -> dict[str, Sample]:
         """The user's samples. Raises BadInput if they, or the given shapes, do not fit the model."""
         check_given_shapes(original, self.options.shapes)
         for conversion in self.conversions:

@@ -20,6 +20,7 @@ from onnxopt.graph.model import Model
 from onnxopt.graph.values import name_of
 from onnxopt.inputs.edges import EdgeCase, Edges
 from onnxopt.inputs.feeds import Trial, choose_trials
+from onnxopt.inputs.samples import Sample
 from onnxopt.runtime.loading import Probes, runnable
 from onnxopt.runtime.process import RUN_SECONDS, Feed, RunFailed, Runnable, Runtime, RuntimeLost, Session
 
@@ -45,7 +46,7 @@ class Original:
         runtime: Runtime,
         source: Source,
         model: Model,
-        samples: Mapping[str, Feed],
+        samples: Mapping[str, Sample],
         shapes: Mapping[str, Sequence[int]],
         adapter: Adapter,
         *,
@@ -78,10 +79,16 @@ class Original:
             if self._probes.is_random:  # The inputs that were tried and rejected have used up some noise.
                 with runtime.session(probed, optimized=False) as session:
                     self.trials = [
-                        replace(self._trial(session, t.feed), is_real=t.is_real) for t in self.trials
+                        replace(self._trial(session, t.feed), is_real=t.is_real, share=t.share)
+                        for t in self.trials
                     ]
         except RunFailed as failure:
             self.failure, self.trials = str(failure), []
+
+    @property
+    def workload(self) -> list[Trial]:
+        """The trials that stand for the user's runs. Their shares add up to 1."""
+        return [trial for trial in self.trials if trial.share]
 
     def feed_of(self, trial: Trial) -> Feed:
         """The trial's inputs, as a result takes them."""

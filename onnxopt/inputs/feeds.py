@@ -15,7 +15,7 @@ from onnxopt.errors import BadInput, unknown_name
 from onnxopt.graph.model import Model
 from onnxopt.graph.values import is_float, name_of, size
 from onnxopt.inputs.generate import generate
-from onnxopt.inputs.samples import check_shape
+from onnxopt.inputs.samples import Sample, check_shape
 from onnxopt.inputs.sizes import VARIATIONS, Shapes, Sizes
 from onnxopt.inputs.uses import switch_settings
 from onnxopt.runtime.process import Feed, RunFailed, RuntimeLost
@@ -32,6 +32,8 @@ class Trial:
     outputs: Feed
     is_real: bool
     activation_samples: Feed = field(default_factory=dict)
+    # The fraction of the user's runs that it stands for. It is 0 for an input that is only checked.
+    share: float = 0.0
 
     @property
     def shapes(self) -> Shapes:
@@ -54,7 +56,7 @@ def check_given_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Non
 
 def choose_trials(
     model: Model,
-    samples: Mapping[str, Feed],
+    samples: Mapping[str, Sample],
     shapes: Mapping[str, Sequence[int]],
     run: Callable[[Feed], Trial],
     *,
@@ -65,7 +67,8 @@ def choose_trials(
     Where the user has set no batch size, the first has one row, or many with `needs_batch`.
     """
     given = {name: tuple(shape) for name, shape in shapes.items()}
-    trials = [_real(label, feed, run) for label, feed in samples.items()]
+    trials = [_real(label, sample, run) for label, sample in samples.items()]
+    trials = _sharing(trials, given)
     trials.sort(key=lambda trial: not given.items() <= trial.shapes.items())
     maker = _Maker(model, run, trials[0].feed if trials else {})
     sizes = Sizes(model.required_inputs)
@@ -74,7 +77,7 @@ def choose_trials(
         if needs_batch and not trials:
             candidates = (each for one in candidates for each in (sizes.batched(one, given), one))
         try:
-            trials.insert(0, maker.first_accepted(candidates, 0))
+            trials.insert(0, replace(maker.first_accepted(candidates, 0), share=1.0))
         except RunFailed as failure:
             if given and not isinstance(failure, RuntimeLost):
                 raise BadInput(f"The original model fails at the given --shape: {failure}") from None
@@ -90,9 +93,16 @@ def choose_trials(
     return trials
 
 
-def _real(label: str, feed: Feed, run: Callable[[Feed], Trial]) -> Trial:
+def _sharing(trials: Sequence[Trial], given: Shapes) -> list[Trial]:
+    """The trials, with the whole workload shared among those that have the given shapes."""
+    shares = [trial.share if given.items() <= trial.shapes.items() else 0.0 for trial in trials]
+    total = sum(shares) or 1.0
+    return [replace(trial, share=share / total) for trial, share in zip(trials, shares, strict=True)]
+
+
+def _real(label: str, sample: Sample, run: Callable[[Feed], Trial]) -> Trial:
     try:
-        return replace(run(feed), is_real=True)
+        return replace(run(sample.feed), is_real=True, share=sample.share)
     except RuntimeLost:
         raise
     except RunFailed as failure:

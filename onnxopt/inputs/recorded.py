@@ -1,11 +1,15 @@
-"""Finding a model's own samples in a folder that holds those of several, as `onnxopt record` writes it."""
+"""Reading what `onnxopt record` writes: which samples are a model's own, and how often each one's size ran."""
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from onnxopt.errors import BadInput
 from onnxopt.recorder.store import WORKLOAD
@@ -26,8 +30,7 @@ class RecordedModel:
 
     @classmethod
     def read(cls, folder: Path) -> RecordedModel:
-        try:
-            workload = json.loads((folder / WORKLOAD).read_bytes())
+        with _workload_in(folder) as workload:
             sizes = [sample["bytes"] for sample in workload["samples"].values()]
             model, threads = workload["model"], workload["threads"]
             return cls(
@@ -39,10 +42,44 @@ class RecordedModel:
                 len(sizes),
                 sum(sizes),
             )
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise BadInput(
-                f"{folder / WORKLOAD} is damaged ({error!r}). Delete it, or record again."
-            ) from None
+
+
+@contextlib.contextmanager
+def _workload_in(folder: Path) -> Iterator[Any]:
+    """The contents of a workload.json. Whatever goes wrong in reading them is the file's fault."""
+    try:
+        yield json.loads((folder / WORKLOAD).read_bytes())
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise BadInput(f"{folder / WORKLOAD} is damaged ({error!r}). Delete it, or record again.") from None
+
+
+def runs_by_sample(folder: Path) -> dict[Path, float]:
+    """How many of the recorded runs each sample in the folder stands for, or nothing if it is no recording.
+
+    The runs of each size are divided among the samples that come nearest to that size.
+    """
+    if not (folder / WORKLOAD).is_file():
+        return {}
+    with _workload_in(folder) as workload:
+        kept = {folder / name: sample["shapes"] for name, sample in workload["samples"].items()}
+        kept = {file: shapes for file, shapes in kept.items() if file.exists()}
+        if not kept:
+            return {}
+        points = _log_sizes([*kept.values(), *(size["shapes"] for size in workload["sizes"])])
+        runs = np.zeros(len(kept))
+        for size, point in zip(workload["sizes"], points[len(kept) :], strict=True):
+            distances = np.abs(points[: len(kept)] - point).sum(axis=1)
+            is_nearest = distances == distances.min()
+            runs += is_nearest * max(0, int(size["runs"])) / is_nearest.sum()
+        # Each sample was a run itself, whether or not that was counted before the program ended.
+        return {file: max(1.0, float(count)) for file, count in zip(kept, runs, strict=True)}
+
+
+def _log_sizes(sizes: Sequence[Mapping[str, Sequence[int]]]) -> np.ndarray[Any, Any]:
+    """A row for each set of shapes, with the logarithm of each dim of each input."""
+    dims = [{(name, i): dim for name, shape in each.items() for i, dim in enumerate(shape)} for each in sizes]
+    axes = sorted({axis for each in dims for axis in each})
+    return np.log1p(np.array([[each.get(axis, 0) for axis in axes] for each in dims], float))
 
 
 def samples_of(

@@ -6,7 +6,9 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from tokenize import TokenError
 from typing import Any
 
@@ -19,6 +21,7 @@ from onnx_ir import Value
 from onnxopt.errors import BadInput, unknown_name
 from onnxopt.graph.model import Model
 from onnxopt.graph.values import dims, is_tensor, name_of, numpy_dtype
+from onnxopt.inputs.recorded import runs_by_sample
 from onnxopt.options import StrPath
 from onnxopt.runtime.process import Feed
 
@@ -30,11 +33,19 @@ _PROTOS: dict[type, tuple[Any, Callable[[Any], Any]]] = {
 }
 
 
+@dataclass(frozen=True)
+class Sample:
+    feed: Feed
+    # The fraction of all runs that it stands for.
+    share: float
+
+
 def read_samples(
     model: Model, given: Sequence[StrPath | Mapping[str, Any]], adapt: Callable[[Feed], Feed] = dict
-) -> dict[str, Feed]:
+) -> dict[str, Sample]:
     """Each sample as the model takes it, under a label for messages."""
-    samples: dict[str, Feed] = {}
+    feeds: dict[str, Feed] = {}
+    runs: dict[str, float] = {}
     for index, item in enumerate(given):
         found: list[tuple[str, Mapping[str, Any]]]
         if isinstance(item, Mapping):
@@ -46,12 +57,15 @@ def read_samples(
         else:
             try:
                 found = [(str(place), _read(model, place)) for place in _places(Path(item))]
+                runs |= {str(file): count for file, count in runs_by_sample(Path(item)).items()}
             except OSError as error:
                 raise BadInput(
                     f"Cannot read the sample {error.filename or item}: {error.strerror}."
                 ) from None
-        samples.update({label: _fitted(model, label, adapt(dict(arrays))) for label, arrays in found})
-    return samples
+        feeds.update({label: _fitted(model, label, adapt(dict(arrays))) for label, arrays in found})
+    # A sample that was not recorded counts as an average one.
+    weights = {label: runs.get(label) or fmean(runs.values() or [1]) for label in feeds}
+    return {label: Sample(feed, weights[label] / sum(weights.values())) for label, feed in feeds.items()}
 
 
 def _places(path: Path) -> list[Path]:

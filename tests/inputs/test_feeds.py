@@ -6,6 +6,7 @@ from onnxopt.errors import BadInput
 from onnxopt.graph.io.load import load
 from onnxopt.graph.io.source import Source
 from onnxopt.inputs.feeds import Trial, choose_trials
+from onnxopt.inputs.samples import Sample
 from onnxopt.runtime.process import RunFailed
 from tests.kit import model, weights
 
@@ -21,7 +22,7 @@ def feeds(text, samples=(), shapes=None, **constants):
         except Exception as error:
             raise RunFailed(str(error)) from None
 
-    labelled = {f"sample {index}": sample for index, sample in enumerate(samples)}
+    labelled = {f"sample {index}": Sample(sample, 1 / len(samples)) for index, sample in enumerate(samples)}
     return [trial.feed for trial in choose_trials(load(Source(proto)), labelled, shapes or {}, run)]
 
 

@@ -9,6 +9,8 @@ from onnxopt import BadInput
 from onnxopt.graph.io.load import load
 from onnxopt.graph.io.source import Source
 from onnxopt.inputs.samples import read_samples
+from onnxopt.recorder.settings import Settings
+from onnxopt.recorder.store import Store
 from tests.kit import model
 
 ONE = "(float[N,2] x) => (float[N,2] y) { y = Neg(x) }"
@@ -22,7 +24,7 @@ def _in_a_folder(tmp_path, monkeypatch):
 
 
 def read(text, *given):
-    return list(read_samples(load(Source(model(text))), given).values())
+    return [sample.feed for sample in read_samples(load(Source(model(text))), given).values()]
 
 
 def data_set(folder, *protos):
@@ -124,3 +126,18 @@ def test_nothing_is_unpickled(path):
     with pytest.raises(BadInput, match="pickles are never loaded"):
         read(ONE, path)
     assert not Path("unpickled").exists()
+
+
+def test_recorded_runs_go_to_the_samples_of_the_nearest_size(tmp_path):
+    store = Store(Settings(str(tmp_path)), Path("m.onnx"), "fingerprint", None)
+    for rows, runs, keep in [(2, 5, True), (3, 3, False), (40, 1, True), (50, 1, False)]:
+        for _ in range(runs):
+            store.add({"x": np.ones((rows, 2), "f")}, keep=keep)
+    store.save()
+    samples = read_samples(load(Source(model(ONE))), [store.folder]).values()
+    assert [(len(sample.feed["x"]), sample.share) for sample in samples] == [(2, 0.8), (40, 0.2)]
+
+
+def test_other_samples_have_equal_shares():
+    samples = read_samples(load(Source(model(ONE))), [{"x": X}, {"x": X * 2}])
+    assert [sample.share for sample in samples.values()] == [0.5, 0.5]
