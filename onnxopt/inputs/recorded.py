@@ -1,4 +1,4 @@
-"""Reading what `onnxopt record` writes: which samples are a model's own, and how often each one's size ran."""
+"""Reading recordings: which samples are a model's own, and how many runs each one stands for."""
 
 from __future__ import annotations
 

@@ -129,7 +129,7 @@ def test_nothing_is_unpickled(path):
 
 
 def test_recorded_runs_go_to_the_samples_of_the_nearest_size(tmp_path):
-    store = Store(Settings(str(tmp_path)), Path("m.onnx"), "fingerprint", None)
+    store = Store(Settings(str(tmp_path), 32, 2**20, ""), Path("m.onnx"), "fingerprint", None)
     for rows, runs, keep in [(2, 5, True), (3, 3, False), (40, 1, True), (50, 1, False)]:
         for _ in range(runs):
             store.add({"x": np.ones((rows, 2), "f")}, keep=keep)
