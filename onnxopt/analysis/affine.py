@@ -10,6 +10,7 @@ from onnx_ir import Node, Value
 from onnxopt.analysis.activations import is_part_of_activation
 from onnxopt.graph.nodes import first_input, kind, operand
 from onnxopt.graph.values import (
+    FLOAT,
     Array,
     broadcasts_into,
     constant,
@@ -31,6 +32,8 @@ _LARGEST_SHIFT = 2.0**13
 _LARGEST_HALF_SHIFT = 16
 # (x − c)·s is exact near c, and x·s − c·s is off by a rounding error of c·s. This keeps that below 1e-5.
 _LARGEST_CENTRE = 255
+# If a larger factor is moved, the values in between could overflow or vanish where they did not.
+_LARGEST_FACTOR = 2.0**12
 _LONGEST_CHAIN = 8
 _LARGEST_CONSTANT = 2**16
 
@@ -163,3 +166,11 @@ def _batchnorm(node: Node) -> Affine | None:
     gamma, beta, mean, variance = (vector.reshape(-1, *[1] * ((rank(x) or 0) - 2)) for vector in vectors)
     scale = gamma / np.sqrt(variance + operand(node, "epsilon"))
     return Affine(x, scale, beta - mean * scale, (node,))
+
+
+def as_scaling(node: Node | None) -> Affine | None:
+    """A Mul or Div of float32 by one moderate number."""
+    found = as_affine(node) if kind(node) in ("Mul", "Div") else None
+    if found is None or found.scale.size != 1 or found.x.dtype != FLOAT:
+        return None
+    return found if 1 / _LARGEST_FACTOR <= abs(found.scale.item()) <= _LARGEST_FACTOR else None

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import numpy as np
 from onnx_ir import Value
 
 from onnxopt.graph.nodes import given_inputs, kind
 from onnxopt.graph.ops import CONVOLUTIONS, ELEMENTWISE, GLOBAL_POOLS, POOLS
-from onnxopt.graph.values import FLOAT, dims, is_constant, rank, static_dim
+from onnxopt.graph.values import (
+    FLOAT,
+    dims,
+    is_constant,
+    rank,
+    static_dim,
+)
+from onnxopt.rewrite import Builder
 
 _PASSING = ELEMENTWISE | POOLS | GLOBAL_POOLS | {"BatchNormalization", "Concat", "Resize", "Upsample"}
 
@@ -30,3 +38,8 @@ def is_gate(gate: Value, x: Value) -> bool:
     """Whether `gate` is computed, and holds one number for each channel of the image x."""
     shape = (channels(x), 1, 1)
     return not is_constant(gate) and (dims(gate) or ())[1:] == shape != (dims(x) or ())[1:]
+
+
+def unit_conv(g: Builder, x: Value, count: int) -> Value:
+    """x itself, as the result of a Conv, and so in the blocked layout."""
+    return g.op("Conv", x, np.ones((count, 1, 1, 1), np.float32), group=count)

@@ -7,7 +7,6 @@ channel can be dropped or added throughout a cluster, and nothing outside it not
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,8 +15,10 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.lanes import Lanes, dims_operand, lanes
 from onnxopt.analysis.layer import Layer, as_layer
+from onnxopt.analysis.subaxis import SubAxis
 from onnxopt.graph.nodes import first_input, kind, operand, upstream
 from onnxopt.graph.partition import Partition
+from onnxopt.graph.shapes.symbols import product
 from onnxopt.graph.values import (
     Array,
     constant,
@@ -161,12 +162,12 @@ def _flattening(node: Node, axis: int) -> tuple[int, int] | None:
     if kind(node) not in ("Flatten", "Reshape") or not _has_constant_dims(node) or axis == 0:
         return None
     result, shape = node.outputs[0], dims(first_input(node)) or ()
-    row = [dim for dim in shape[1:] if isinstance(dim, int)]
-    if rank(result) != 2 or len(row) != len(shape) - 1 or static_dim(result, 1) != math.prod(row):
+    if rank(result) != 2 or static_dim(result, 1) != product(shape[1:]):
         return None
     if is_pinned(result) or not all((layer := _dense(r)) and layer.in_axis == -1 for r in readers(result)):
         return None
-    return math.prod(row[: axis - 1]), math.prod(row[axis:])
+    found = next(SubAxis(axis, shape[axis]).placements(shape, dims(result) or (), [1]), None)
+    return None if found is None else (int(found.outer), int(found.inner))
 
 
 def _number(cluster: ChannelCluster) -> None:

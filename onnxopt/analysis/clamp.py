@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import DYNAMIC, first_input, given_inputs, kind, operand
-from onnxopt.graph.ops import PICKING
+from onnxopt.graph.ops import MAX_POOLS, PICKING
 from onnxopt.graph.values import FLOAT, broadcasts_into, dims, is_constant, scalar
 from onnxopt.rewrite import Builder
 
@@ -22,7 +22,6 @@ _RANGES = {
     **dict.fromkeys(("Tanh", "Softsign", "Sin", "Cos", "Erf"), (-1.0, 1.0)),
 }
 _APPROXIMATED = frozenset({"Cos", "Erf", "Sigmoid", "Sin", "Softmax", "Softsign", "Tanh"})
-_PICKING = PICKING | {"DepthToSpace", "GlobalMaxPool", "MaxPool", "SpaceToDepth"}
 # What ONNX Runtime's Clip takes from opset 12, besides float.
 _CLIP_TYPES = {"DOUBLE", "FLOAT16", "INT8", "UINT8", "INT32", "UINT32", "INT64", "UINT64"}
 
@@ -91,7 +90,7 @@ def bounds(value: Value, depth: int = 6, *, slack: float = 0.0) -> tuple[float, 
     if clamp := as_clamp(node):
         low, high = bounds(clamp.x, depth - 1, slack=slack)
         return clamp(low), clamp(high)
-    if kind(node) in _PICKING:
+    if kind(node) in PICKING | MAX_POOLS:
         return bounds(first_input(node), depth - 1, slack=slack)
     if kind(node) == "Concat" and len(node.inputs) <= 8:
         parts = [bounds(part, depth // 2, slack=slack) for part in given_inputs(node)]

@@ -13,14 +13,13 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import given_inputs, kind, operand
-from onnxopt.graph.ops import CONVOLUTIONS, GLOBAL_POOLS, POOLS, QUANTIZED_CONVOLUTIONS
+from onnxopt.graph.ops import ALL_CONVOLUTIONS, GLOBAL_POOLS, POOLS
 from onnxopt.graph.shapes.symbols import Dim, at_most, broadcast_sides, product, quotient
 from onnxopt.graph.values import dims, elements, set_dims, static_dim
 from onnxopt.rewrite import Builder
 
 # How many values back the search for a proof goes.
 _LOOKBACK = 64
-_WINDOWED = CONVOLUTIONS | QUANTIZED_CONVOLUTIONS | {"ConvTranspose"}
 
 
 def never_empty(value: Value, axes: Iterable[int]) -> bool:
@@ -96,7 +95,7 @@ def _positive_before(value: Value) -> set[Dim]:
 def _demands(node: Node) -> Iterable[Dim]:
     op, result = kind(node), dims(node.outputs[0]) or ()
     source = (dims(node.inputs[0]) if node.inputs else None) or ()
-    if op in _WINDOWED:
+    if op in ALL_CONVOLUTIONS:
         return result[2:]
     if op in POOLS | GLOBAL_POOLS:
         return source[1:] + result[2:]

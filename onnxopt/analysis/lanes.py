@@ -11,9 +11,18 @@ from typing import TypeAlias
 
 from onnx_ir import Node
 
+from onnxopt.analysis.subaxis import axis_after_reshape
 from onnxopt.graph.nodes import DYNAMIC, Dynamic, input_at, kind, operand, opset_of, perm_of
-from onnxopt.graph.ops import BROADCASTING, CONVOLUTIONS, GLOBAL_POOLS, POOLS, REDUCTIONS, SOFTMAXES, UNARY
-from onnxopt.graph.shapes.symbols import product
+from onnxopt.graph.ops import (
+    BROADCASTING,
+    CONVOLUTIONS,
+    GLOBAL_POOLS,
+    POOLS,
+    RECURRENT,
+    REDUCTIONS,
+    SOFTMAXES,
+    UNARY,
+)
 from onnxopt.graph.values import dims, rank, size, static_dim
 
 # For each input, its axis that runs along the lanes, or None if all lanes share it. An axis whose size is
@@ -24,7 +33,6 @@ _Sources: TypeAlias = Mapping[int, int | None] | None
 # Is given a node, an axis of its result, and the rank of that.
 _Entry: TypeAlias = Callable[[Node, int, int], _Sources]
 
-RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
 _DIMS_OPERANDS = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Resize": 3}
 _TABLE: dict[str, _Entry] = {}
 
@@ -244,15 +252,9 @@ def _new_axes(node: Node, axis: int, count: int) -> _Sources:
 @_entry("Reshape", "Flatten")
 def _reshape(node: Node, axis: int, _count: int) -> _Sources:
     source, result = dims(node.inputs[0]), dims(node.outputs[0])
-    if source is None or result is None:
+    if source is None or result is None or (at := axis_after_reshape(axis, result, source)) is None:
         return None
-    for at in (at for at, dim in enumerate(source) if dim == result[axis]):
-        if any(
-            product(a) == product(b)
-            for a, b in [(source[:at], result[:axis]), (source[at + 1 :], result[axis + 1 :])]
-        ):
-            return {0: at}
-    return None
+    return {0: at}
 
 
 @_entry("Transpose")

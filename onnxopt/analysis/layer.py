@@ -9,11 +9,10 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import narrowed
 from onnxopt.graph.nodes import first_input, input_at, kind, operand
+from onnxopt.graph.ops import LAYERS
 from onnxopt.graph.values import Array, constant, dims, is_constant, is_float, rank
 from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder
-
-LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
 
 @dataclass(frozen=True)

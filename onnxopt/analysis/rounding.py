@@ -20,7 +20,17 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand, owner, subgraphs
-from onnxopt.graph.ops import DEQUANTIZE, DISCONTINUOUS, GLOBAL_POOLS, MEASURES, QUANTIZERS, SELECTIONS
+from onnxopt.graph.ops import (
+    CONTRACTIONS,
+    DEQUANTIZE,
+    DISCONTINUOUS,
+    GLOBAL_POOLS,
+    MEASURES,
+    NORMALIZATIONS,
+    QUANTIZERS,
+    RECURRENT,
+    SELECTIONS,
+)
 from onnxopt.graph.values import Array, constant, graph_of, is_constant, is_tensor, is_unused, readers, scalar
 from onnxopt.rewrite import Builder, Declined, Outcome, Patch
 
@@ -67,14 +77,7 @@ _SAMPLERS = frozenset({"GridSample", "MaxRoiPool", "Resize", "RoiAlign", "Upsamp
 _INDIFFERENT = MEASURES | {"EyeLike", "IsInf", "IsNaN", "RandomNormalLike", "RandomUniformLike"}
 # An absolute error before one of these is a relative error after it, which no pole at 0 magnifies.
 _EXPONENTIALS = frozenset({"Exp", "Sigmoid", "Softmax", "Softplus"})
-_LINEAR_OPS = frozenset(
-    {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
-    | {"com.microsoft.FusedConv", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul"}
-)
-_ALWAYS_LEARNED = frozenset(
-    {"GRU", "LSTM", "RNN", "com.microsoft.Attention", "com.microsoft.MatMulNBits"}
-    | {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"}
-)
+_ALWAYS_LEARNED = RECURRENT | NORMALIZATIONS | {"com.microsoft.Attention", "com.microsoft.MatMulNBits"}
 _ORDERINGS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _IS_TRAINED = Mark[bool]("is trained")
 
@@ -116,7 +119,7 @@ def _is_learned(node: Node) -> bool:
 
     After a learned layer no value is exact, so none sits on a jump or a pole by design.
     """
-    if kind(node) not in _LINEAR_OPS:
+    if kind(node) not in CONTRACTIONS:
         return kind(node) in _ALWAYS_LEARNED
     if "Conv" in node.op_type and constant(node.inputs[1]) is None:
         return True

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from onnx.helper import make_node
 
-from onnxopt.analysis.layer import LAYERS
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import first_input, kind
+from onnxopt.graph.ops import LAYERS
 from onnxopt.graph.values import FLOAT, Array, name_of
 from onnxopt.runtime.loading import Probes
 

@@ -1,4 +1,4 @@
-"""Facts about ops, for every rule to share."""
+"""Facts about ops, for rules, checks and searches to share."""
 
 from __future__ import annotations
 
@@ -26,9 +26,19 @@ BROADCASTING = _ops(
 ELEMENTWISE = UNARY | BROADCASTING
 COMMUTATIVE = _ops("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Max Min Mul Or Xor")
 # The same elements in the same order, under other dims.
-RESHAPES = _ops("Flatten Identity Reshape Squeeze Unsqueeze")
+RESHAPING = _ops("Flatten Reshape Squeeze Unsqueeze")
+RESHAPES = RESHAPING | {"Identity"}
+# The same elements under other dims, perhaps with the axes in another order.
+VIEWS = RESHAPING | {"Transpose"}
+SHUFFLES = _ops("DepthToSpace SpaceToDepth")
 # Each element of a result is an element of the first input.
-PICKING = RESHAPES | _ops("Expand Gather Slice Split Tile Transpose")
+PICKING = (
+    RESHAPES | VIEWS | SHUFFLES | _ops("Compress Expand Gather GatherElements GatherND Slice Split Tile")
+)
+# Likewise, but perhaps in another type.
+COPYING = PICKING | {"Cast"}
+# They compute nothing: each element of a result is one that they were given.
+MOVES = PICKING | _ops("Concat ConstantOfShape Pad Trilu Where")
 # They read only the dims of their input.
 MEASURES = _ops("Shape Size")
 REDUCTIONS = _ops(
@@ -38,8 +48,19 @@ REDUCTIONS = _ops(
 SOFTMAXES = _ops("Hardmax LogSoftmax Softmax")
 POOLS = _ops("AveragePool LpPool MaxPool")
 GLOBAL_POOLS = _ops("GlobalAveragePool GlobalLpPool GlobalMaxPool")
+MAX_POOLS = _ops("GlobalMaxPool MaxPool")
 CONVOLUTIONS = _ops("Conv com.microsoft.FusedConv")
 QUANTIZED_CONVOLUTIONS = _ops("ConvInteger QLinearConv")
+ALL_CONVOLUTIONS = CONVOLUTIONS | QUANTIZED_CONVOLUTIONS | {"ConvTranspose"}
+# The standard linear layers, whose second input is the weight.
+LAYERS = _ops("Conv ConvTranspose Gemm MatMul")
+# They sum products of two float operands.
+CONTRACTIONS = LAYERS | CONVOLUTIONS | _ops("Einsum com.microsoft.FusedGemm com.microsoft.FusedMatMul")
+RECURRENT = _ops("GRU LSTM RNN")
+# They do many multiplications for each element that they read.
+COMPUTE_BOUND = CONTRACTIONS | RECURRENT | _ops("Attention MatMulInteger")
+# They take their statistics from their input, unlike BatchNormalization.
+NORMALIZATIONS = _ops("GroupNormalization InstanceNormalization LayerNormalization RMSNormalization")
 RESIZES = _ops("Resize Upsample")
 QUANTIZED_UNARY = _ops("com.microsoft.QLinearLeakyRelu com.microsoft.QLinearSigmoid")
 # Each operand is followed by its scale and its zero point.

@@ -11,7 +11,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
-from onnxopt.analysis.stripe import Stripe, known_dims
+from onnxopt.analysis.sizes import known_dims
+from onnxopt.analysis.subaxis import SubAxis
 from onnxopt.errors import BadInput, unknown_name
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import upstream
@@ -66,23 +67,23 @@ class Broadcast(Conversion):
             # The user has declared a batch, so for once the dims that bear its name are taken to be equal.
             batch = known_dims(inputs[batching.batch[0][0]])[batching.batch[0][1]]
             for name, axis in batching.batch:
-                set_dims(inputs[name], Stripe(axis, 1).within(known_dims(inputs[name]), batch))
+                set_dims(inputs[name], SubAxis(axis, 1).within(known_dims(inputs[name]), batch))
         BATCH.set(model.graph, batch)
         for name, rows in batching.rows.items():
-            self._shrink(model, inputs[name], Stripe(0, batch, inner=rows))
+            self._shrink(model, inputs[name], SubAxis(0, batch, inner=rows))
         forget(model.graph)
         infer_graph(model.graph)
         return f"passed once: {', '.join(batching.rows)}"
 
-    def _shrink(self, model: Model, value: Value, stripe: Stripe) -> None:
+    def _shrink(self, model: Model, value: Value, sub_axis: SubAxis) -> None:
         assert value.shape is not None
-        value.shape = ir.Shape([int(stripe.inner), *value.shape.dims[1:]])
-        set_dims(value, stripe.within(known_dims(value), 1))
+        value.shape = ir.Shape([int(sub_axis.inner), *value.shape.dims[1:]])
+        set_dims(value, sub_axis.within(known_dims(value), 1))
         g = Builder(Context(model, self.options, lambda _: None), model.graph, None)
         once, uses = value, value.uses()
         if self.options.broadcast_fp16 and value.dtype == FLOAT:
             once = g.op("Cast", g.op("Cast", value, to=ir.DataType.FLOAT16), to=FLOAT)
-        whole = restored(g, Repeated(once, stripe))
+        whole = restored(g, Repeated(once, sub_axis))
         for reader, index in uses:
             reader.replace_input_with(index, whole)
         _prepend(model, whole, name_of(value))

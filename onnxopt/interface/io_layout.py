@@ -6,6 +6,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.images import channels_of
+from onnxopt.analysis.views import Perm, inverse, to_channels_first
 from onnxopt.check.probes import before_saturation
 from onnxopt.errors import BadInput
 from onnxopt.graph.marks import KEPT
@@ -14,8 +16,6 @@ from onnxopt.graph.shapes.inference import infer
 from onnxopt.graph.values import Dims, dims, is_tensor, name_of, rank, set_dims
 from onnxopt.interface.conversion import Conversion
 from onnxopt.options import Options
-from onnxopt.rules.layout.images import channels_of
-from onnxopt.rules.layout.views import Perm, inverse, to_channels_first
 from onnxopt.runtime.process import Feed
 
 # Pictures and volumes.

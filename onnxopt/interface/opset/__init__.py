@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import Node
 
+from onnxopt.analysis.copies import Copier
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.validity import OLDEST_OPSET
 from onnxopt.graph.model import Model
@@ -22,7 +23,6 @@ from onnxopt.interface.opset.spelling import respelled, type_objection
 from onnxopt.rewrite import ANY_OP, Builder, Declined, Outcome, op, rule
 from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.driver import Driver
-from onnxopt.rules.control.copies import Copier
 from onnxopt.rules.control.inlining import inline_function
 
 

@@ -1,45 +1,19 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
-
 from onnx_ir import Node
 
 from onnxopt.analysis.affine import as_affine, narrowed
 from onnxopt.analysis.blocked import comes_from_conv
 from onnxopt.analysis.clamp import CLAMPS, as_clamp
+from onnxopt.analysis.fusable import ACTIVATIONS, Activation, as_activation
 from onnxopt.analysis.rounding import reorders
-from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
+from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.ops import QUANTIZERS
 from onnxopt.graph.values import FLOAT, only_reader, rank
 from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 
-_PARAMETERS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta"), "Sigmoid": (), "Tanh": ()}
-ACTIVATIONS = CLAMPS | set(_PARAMETERS)
 _WITHOUT_FUSED_KERNEL = frozenset({"Add", "Mul", "AveragePool", "ConvTranspose"})
-
-
-@dataclass(frozen=True)
-class Activation:
-    """In the terms of ONNX Runtime's fused ops."""
-
-    name: str
-    parameters: tuple[float, ...] = ()
-
-    def settings(self, layer: str) -> dict[str, Any]:
-        if layer == "Conv":
-            return {"activation": self.name, "activation_params": self.parameters or None}
-        names = ("activation_alpha", "activation_beta")
-        return {"activation": self.name, **dict(zip(names, self.parameters, strict=False))}
-
-
-def as_activation(node: Node) -> Activation | None:
-    if kind(node) in _PARAMETERS:
-        return Activation(kind(node), tuple(operand(node, name) for name in _PARAMETERS[kind(node)]))
-    if (clamp := as_clamp(node)) is None:
-        return None
-    return Activation("Relu") if clamp.is_relu else Activation("Clip", (float(clamp.low), float(clamp.high)))
 
 
 @rule(

@@ -4,7 +4,7 @@ from onnx_ir import Node
 
 from onnxopt.analysis.layer import as_layer
 from onnxopt.analysis.rounding import reorders
-from onnxopt.analysis.stripe import known_dims
+from onnxopt.analysis.sizes import known_dims
 from onnxopt.graph.values import only_reader, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 from onnxopt.rules.attention.heads import (

@@ -3,7 +3,7 @@ from __future__ import annotations
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.rounding import reorders
-from onnxopt.analysis.stripe import Unspellable, known_dims, shape_tensor
+from onnxopt.analysis.sizes import SizeUnavailable, known_dims, shape_tensor
 from onnxopt.graph.nodes import first_input, kind
 from onnxopt.graph.ops import RESHAPES
 from onnxopt.graph.values import dims, rank, static_dim
@@ -46,7 +46,7 @@ def grouped_queries(g: Builder, softmax: Node) -> Outcome:
     try:  # A −1 in place of the tokens could not be resolved in an empty batch.
         grouped = shape_tensor(g, [0, shared, tokens * (heads // shared), depths[0]], [q])
         apart = shape_tensor(g, [0, heads, tokens, depths[1]], [q])
-    except Unspellable:
+    except SizeUnavailable:
         return Declined("no value holds the number of queries")
     rows = g.op("Reshape", q, grouped)
     result = attention.build(g, rows, g.op("Transpose", keys, perm=LAST_TWO_SWAPPED), values, mask)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.sizes import known_dims, size_of
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand, perm_of
 from onnxopt.graph.ops import RESHAPES
 from onnxopt.graph.values import Array, constant, dims, is_constant, only_reader, rank, size
@@ -98,19 +99,13 @@ def as_biased(value: Value) -> Biased | None:
 def spread(g: Builder, value: Value, like: Mapping[int, tuple[Value, int]], least_rank: int = 0) -> Value:
     """The value, broadcast so that each of these axes matches the given axis of another. All are negative."""
     shape = dims(value) or ()
-    sizes: dict[int, Value | int] = {}
-    for axis, (other, place) in like.items():
-        wanted = (dims(other) or ())[place]
-        if wanted != (shape[axis] if len(shape) >= -axis else 1):
-            is_static = isinstance(wanted, int)
-            sizes[axis] = (
-                int(wanted)
-                if is_static
-                else g.op("Gather", g.op("Shape", other), [(rank(other) or 0) + place])
-            )
+    sizes = {
+        axis: size_of(g, other, [(rank(other) or 0) + place])
+        for axis, (other, place) in like.items()
+        if known_dims(other)[place] != (shape[axis] if len(shape) >= -axis else 1)
+    }
     count = max(least_rank, -min(like))
     if not sizes and len(shape) >= count:
         return value
-    parts = (sizes.get(axis, 1) for axis in range(-count, 0))
-    target = g.op("Concat", *(p if isinstance(p, Value) else np.array([p], np.int64) for p in parts), axis=0)
+    target = g.op("Concat", *(sizes.get(axis, np.ones(1, np.int64)) for axis in range(-count, 0)), axis=0)
     return g.op("Expand", value, target)

@@ -9,7 +9,8 @@ import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.analysis.layer import Layer, as_layer
-from onnxopt.analysis.stripe import Unspellable
+from onnxopt.analysis.prefixes import Claim, Step, prefix_patch, prefix_steps
+from onnxopt.analysis.sizes import SizeUnavailable
 from onnxopt.graph.nodes import first_input, kind, operand, reads, upstream
 from onnxopt.graph.ops import MEASURES
 from onnxopt.graph.slicing import TO_THE_END
@@ -18,7 +19,6 @@ from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, op, 
 from onnxopt.rules.attention.heads import BY_HEAD_TRANSPOSED, as_biased, projection
 from onnxopt.rules.attention.levels import ABSORBING
 from onnxopt.rules.attention.structure import Attention, attention_at
-from onnxopt.rules.hoisting.prefixes import Claim, Step, prefix_patch, prefix_steps
 
 # A narrower layer costs too little to be worth a look at the mask in every run.
 _LEAST_WIDTH = 64
@@ -43,7 +43,7 @@ def skip_padding(g: Builder, graph: Graph) -> Outcome:
         return None
     try:
         return prefix_patch(g, _steps(graph, groups), [_open_keys(g, group[0]) for group in groups])
-    except Unspellable:
+    except SizeUnavailable:
         return Declined("a Reshape or an Expand on the way needs a size that no value holds")
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import as_scaling
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.values import FLOAT, is_constant, only_reader, rank, readers, scalar
 from onnxopt.rewrite import Builder
-from onnxopt.rules.matmul.scales import as_scaling
 
 _MOST_STEPS = 4
 

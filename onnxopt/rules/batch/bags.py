@@ -11,7 +11,8 @@ from typing import NamedTuple, TypeVar
 
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.analysis.stripe import known_dims, reshape
+from onnxopt.analysis.reshapes import reshape
+from onnxopt.analysis.sizes import known_dims
 from onnxopt.graph.nodes import (
     first_input,
     given_inputs,

@@ -8,8 +8,9 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.lanes import lanes
+from onnxopt.analysis.reshapes import reshape
 from onnxopt.analysis.rounding import reorders
-from onnxopt.analysis.stripe import known_dims, reshape, shape_tensor
+from onnxopt.analysis.sizes import known_dims, shape_tensor
 from onnxopt.graph.nodes import given_inputs, input_at, kind, operand
 from onnxopt.graph.ops import BROADCASTING
 from onnxopt.graph.shapes.symbols import quotient
@@ -32,17 +33,17 @@ def broadcast_instead_of_tile(g: Builder, node: Node) -> Outcome:
     for index in range(2 if kind(node) == "Gemm" else 0, len(node.inputs)):
         if (repeated := as_repeated(g, node.inputs[index])) is None:
             continue
-        stripe, inputs = repeated.stripe, [*node.inputs[:index], repeated.once, *node.inputs[index + 1 :]]
+        sub_axis, inputs = repeated.sub_axis, [*node.inputs[:index], repeated.once, *node.inputs[index + 1 :]]
         axis, found = next(
-            ((a, at) for a in axes if (at := lanes(node, a)) and at[index] == stripe.axis), (0, ())
+            ((a, at) for a in axes if (at := lanes(node, a)) and at[index] == sub_axis.axis), (0, ())
         )
         others = {i: known_dims(inputs[i])[at] for i, at in enumerate(found) if at is not None and i != index}
-        if repeated.broadcasts and stripe.count in others.values():
+        if repeated.broadcasts and sub_axis.count in others.values():
             return g.replace(g.op(kind(node), *inputs, like=node))
-        if axis == 0 and kind(node) != "Gemm" and set(others.values()) == {stripe.length}:
+        if axis == 0 and kind(node) != "Gemm" and set(others.values()) == {sub_axis.length}:
             for i in others:
                 whole = given_inputs(node)[i]
-                inputs[i] = reshape(g, whole, (stripe.count, stripe.inner, *known_dims(whole)[1:]))
+                inputs[i] = reshape(g, whole, (sub_axis.count, sub_axis.inner, *known_dims(whole)[1:]))
             return g.replace(reshape(g, g.op(kind(node), *inputs, like=node), shape))
     return None
 
@@ -56,10 +57,15 @@ def split_shared_matmul(g: Builder, layer: Node, concat: Node, w: Value) -> Outc
     """Concat(Tile(s), x) · W = s · W[rows of s] + x · W[rows of x], so that the shared half is done once."""
     parts = given_inputs(concat)
     repeats = [as_repeated(g, part) for part in parts]
-    stripe = next((repeated.stripe for repeated in repeats if repeated), None)
+    sub_axis = next((repeated.sub_axis for repeated in repeats if repeated), None)
     last = (rank(concat.outputs[0]) or 0) - 1
-    is_shared = [repeated is not None and repeated.stripe == stripe for repeated in repeats]
-    if stripe is None or all(is_shared) or stripe.axis == last or operand(concat, "axis") not in (-1, last):
+    is_shared = [repeated is not None and repeated.sub_axis == sub_axis for repeated in repeats]
+    if (
+        sub_axis is None
+        or all(is_shared)
+        or sub_axis.axis == last
+        or operand(concat, "axis") not in (-1, last)
+    ):
         return None
     widths, weights = [static_dim(part, -1) for part in parts], constant(w)
     if weights is None or weights.ndim != 2 or operand(layer, "transA"):
@@ -77,7 +83,7 @@ def split_shared_matmul(g: Builder, layer: Node, concat: Node, w: Value) -> Outc
     own = [part for part, flag in zip(parts, is_shared, strict=True) if not flag]
     bias = input_at(layer, 2)
     has_rows = bias is not None and (lanes(layer, 0) or (0, 0, 0))[2] is not None
-    common = Repeated(product(True, shared, None if has_rows else bias), stripe)
+    common = Repeated(product(True, shared, None if has_rows else bias), sub_axis)
     # The Concat proves that the other parts have the whole batch.
     addend = common.once if common.broadcasts else restored(g, common)
     if kind(layer) == "Gemm" and not has_rows:
@@ -89,9 +95,9 @@ def split_shared_matmul(g: Builder, layer: Node, concat: Node, w: Value) -> Outc
 def split_shared_gemm(g: Builder, gemm: Node, x: Value, w: Value, bias: Value) -> Outcome:
     """Gemm(Tile(s), W, y) = Tile(s · W) + y, where y has rows of its own."""
     repeated, found = as_repeated(g, x), lanes(gemm, 0)
-    if repeated is None or found is None or found[0] != repeated.stripe.axis or found[2] is None:
+    if repeated is None or found is None or found[0] != repeated.sub_axis.axis or found[2] is None:
         return None
-    common = Repeated(_layer(g, gemm, repeated.once, w, None), replace(repeated.stripe, axis=0))
+    common = Repeated(_layer(g, gemm, repeated.once, w, None), replace(repeated.sub_axis, axis=0))
     return g.replace(g.op("Add", restored(g, common), g.op("Mul", bias, operand(gemm, "beta"))))
 
 
@@ -108,9 +114,9 @@ def gather_from_tile(g: Builder, gather: Node, x: Value, indices: Value) -> Outc
     `x[arange(batch), i]` is exported as a Gather of i + arange(batch) · len(s), of which just i remains.
     """
     repeated = as_repeated(g, x)
-    if repeated is None or operand(gather, "axis") % len(known_dims(x)) != repeated.stripe.axis:
+    if repeated is None or operand(gather, "axis") % len(known_dims(x)) != repeated.sub_axis.axis:
         return None
-    period, addition = repeated.stripe.inner, indices.producer()
+    period, addition = repeated.sub_axis.inner, indices.producer()
     if addition is not None and kind(addition) == "Add":
         terms = given_inputs(addition)
         for offsets, rest in (terms, terms[::-1]):
@@ -137,7 +143,7 @@ def shape_of_tile(g: Builder, shape: Node, x: Value) -> Outcome:
     """Shape(Tile(s, repeats)) = Shape(s) · repeats"""
     if (repeated := as_repeated(g, x)) is None:
         return None
-    once, stripe = repeated
-    repeats = [stripe.count if axis == stripe.axis else 1 for axis in range(len(known_dims(x)))]
+    once, sub_axis = repeated
+    repeats = [sub_axis.count if axis == sub_axis.axis else 1 for axis in range(len(known_dims(x)))]
     wanted = repeats[operand(shape, "start") : operand(shape, "end")]
     return g.replace(g.op("Mul", g.op("Shape", once, like=shape), shape_tensor(g, wanted)))

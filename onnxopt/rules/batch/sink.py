@@ -11,7 +11,9 @@ import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.analysis.lanes import dims_operand
-from onnxopt.analysis.stripe import Stripe, Unspellable, known_dims, redo, sources, spans
+from onnxopt.analysis.propagation import rebuild, sources, spans
+from onnxopt.analysis.sizes import SizeUnavailable, known_dims
+from onnxopt.analysis.subaxis import SubAxis
 from onnxopt.graph.nodes import kind, upstream
 from onnxopt.graph.ops import RESHAPES
 from onnxopt.graph.values import constant, is_constant, is_pinned, readers
@@ -52,7 +54,7 @@ class _SharedWork:
         # Those that have been redone on one lane.
         self.nodes: dict[Node, None] = {}
         self._whole: dict[Value, Value] = {}
-        self._spread: dict[tuple[Value, Stripe], Value | None] = {}
+        self._spread: dict[tuple[Value, SubAxis], Value | None] = {}
 
     def visit(self, node: Node) -> None:
         if (seed := as_repeated(self.g, node.outputs[0])) is not None and node.inputs[0] not in self.repeated:
@@ -60,93 +62,105 @@ class _SharedWork:
             return
         if seed is not None or not any(value in self.repeated for value in node.inputs):
             return
-        stripes = [self._stripe_of(node, index) for index in range(len(node.outputs))]
-        results = self._redo(node, stripes, _DEEPEST_SPREAD) if all(map(_can_tile, node.outputs)) else None
+        sub_axes = [self._sub_axis_of(node, index) for index in range(len(node.outputs))]
+        results = (
+            self._rebuild(node, sub_axes, _DEEPEST_SPREAD) if all(map(_can_tile, node.outputs)) else None
+        )
         if results is None:
             return
         self.nodes[node] = None
-        for old, new, stripe in zip(node.outputs, results, stripes, strict=True):
-            if stripe is not None:
-                self.repeated[old] = Repeated(new, stripe)
+        for old, new, sub_axis in zip(node.outputs, results, sub_axes, strict=True):
+            if sub_axis is not None:
+                self.repeated[old] = Repeated(new, sub_axis)
 
     def is_gain(self, node: Node) -> bool:
         """Passing a Reshape that buries the batch inside an axis is undone by restoring it."""
         result = self.repeated.get(node.outputs[0])
-        return kind(node) not in RESHAPES or result is None or result.stripe.outer == 1
+        return kind(node) not in RESHAPES or result is None or result.sub_axis.outer == 1
 
     def whole(self, value: Value) -> Value:
         if value in self.repeated and value not in self._whole:
             self._whole[value] = restored(self.g, self.repeated[value])
         return self._whole.get(value, value)
 
-    def _stripe_of(self, node: Node, output: int) -> Stripe | None:
+    def _sub_axis_of(self, node: Node, output: int) -> SubAxis | None:
         """Where an output has the lanes of a repeated input."""
         result = node.outputs[output]
         for index, value in enumerate(node.inputs):
             if value is None or value not in self.repeated:
                 continue
-            own = self.repeated[value].stripe
-            for stripe in _places(node, own, result):
-                if spans(stripe, result) and (found := sources(node, stripe, output)) and found[index] == own:
-                    return stripe
+            own = self.repeated[value].sub_axis
+            for sub_axis in _places(node, own, result):
+                if (
+                    spans(sub_axis, result)
+                    and (found := sources(node, sub_axis, output))
+                    and found[index] == own
+                ):
+                    return sub_axis
         return None
 
-    def _redo(self, node: Node, stripes: list[Stripe | None], depth: int) -> list[Value] | None:
+    def _rebuild(self, node: Node, sub_axes: list[SubAxis | None], depth: int) -> list[Value] | None:
         """The node's results on one lane, if every input that has lanes has them all alike."""
-        outputs = list(zip(node.outputs, stripes, strict=True))
-        found = [stripe and sources(node, stripe, at) for at, (v, stripe) in enumerate(outputs) if v.name]
+        outputs = list(zip(node.outputs, sub_axes, strict=True))
+        found = [
+            sub_axis and sources(node, sub_axis, at) for at, (v, sub_axis) in enumerate(outputs) if v.name
+        ]
         if not found or not found[0] or any(other != found[0] for other in found):
             return None
         inputs: list[Value | None] = []
-        for index, (value, stripe) in enumerate(zip(node.inputs, found[0], strict=True)):
+        for index, (value, sub_axis) in enumerate(zip(node.inputs, found[0], strict=True)):
             if value is None or index == dims_operand(node):
                 inputs.append(None)
-            elif (once := self.whole(value) if stripe is None else self._once(value, stripe, depth)) is None:
+            elif (
+                once := self.whole(value) if sub_axis is None else self._once(value, sub_axis, depth)
+            ) is None:
                 return None
             else:
                 inputs.append(once)
-        shapes = [None if stripe is None else stripe.within(known_dims(v), 1) for v, stripe in outputs]
+        shapes = [None if sub_axis is None else sub_axis.within(known_dims(v), 1) for v, sub_axis in outputs]
         try:
-            return redo(self.g, node, inputs, shapes)
-        except Unspellable:
+            return rebuild(self.g, node, inputs, shapes)
+        except SizeUnavailable:
             return None
 
-    def _once(self, value: Value, stripe: Stripe, depth: int) -> Value | None:
+    def _once(self, value: Value, sub_axis: SubAxis, depth: int) -> Value | None:
         """One lane of a value, if it is repeated, or was spread over the batch by the model itself."""
         if value in self.repeated:
-            return self.repeated[value].once if self.repeated[value].stripe == stripe else None
-        if (value, stripe) not in self._spread:
-            self._spread[value, stripe] = self._unspread(value, stripe, depth)
-        return self._spread[value, stripe]
+            return self.repeated[value].once if self.repeated[value].sub_axis == sub_axis else None
+        if (value, sub_axis) not in self._spread:
+            self._spread[value, sub_axis] = self._unspread(value, sub_axis, depth)
+        return self._spread[value, sub_axis]
 
-    def _unspread(self, value: Value, stripe: Stripe, depth: int) -> Value | None:
+    def _unspread(self, value: Value, sub_axis: SubAxis, depth: int) -> Value | None:
         node = value.producer()
-        if not spans(stripe, value):
+        if not spans(sub_axis, value):
             return None
         if is_constant(value):
-            return self._one_lane_of_constant(value, stripe)
+            return self._one_lane_of_constant(value, sub_axis)
         if node is None or not depth or (len(node.outputs) > 1 and kind(node) != "Split"):
             return None
-        results = self._redo(node, [stripe] * len(node.outputs), depth - 1)
+        results = self._rebuild(node, [sub_axis] * len(node.outputs), depth - 1)
         return None if results is None else results[node.outputs.index(value)]
 
-    def _one_lane_of_constant(self, value: Value, stripe: Stripe) -> Value | None:
+    def _one_lane_of_constant(self, value: Value, sub_axis: SubAxis) -> Value | None:
         array = constant(value)
         assert array is not None
         blocks = array.reshape(
-            math.prod(array.shape[: stripe.axis]) * int(stripe.outer), int(stripe.count), -1
+            math.prod(array.shape[: sub_axis.axis]) * int(sub_axis.outer), int(sub_axis.count), -1
         )
         if not np.array_equal(blocks, np.broadcast_to(blocks[:, :1], blocks.shape)):
             return None
-        return self.g.constant(blocks[:, 0].reshape([int(dim) for dim in stripe.within(array.shape, 1)]))
+        return self.g.constant(blocks[:, 0].reshape([int(dim) for dim in sub_axis.within(array.shape, 1)]))
 
 
-def _places(node: Node, stripe: Stripe, result: Value) -> Iterator[Stripe]:
-    """Where a result might have the lanes that an input has at `stripe`."""
-    if kind(node) in RESHAPES and (moved := stripe.reshaped(known_dims(node.inputs[0]), known_dims(result))):
+def _places(node: Node, sub_axis: SubAxis, result: Value) -> Iterator[SubAxis]:
+    """Where a result might have the lanes that an input has at `sub_axis`."""
+    if kind(node) in RESHAPES and (
+        moved := sub_axis.reshaped(known_dims(node.inputs[0]), known_dims(result))
+    ):
         yield moved
     for axis in range(len(known_dims(result))):
-        yield replace(stripe, axis=axis)
+        yield replace(sub_axis, axis=axis)
 
 
 def _can_tile(value: Value) -> bool:

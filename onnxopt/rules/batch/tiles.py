@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from onnx_ir import Node, Value
 
-from onnxopt.analysis.stripe import Stripe, known_dims, on_axis, shape_tensor
+from onnxopt.analysis.propagation import on_axis
+from onnxopt.analysis.sizes import known_dims, shape_tensor
+from onnxopt.analysis.subaxis import SubAxis
 from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import first_input, kind
 from onnxopt.graph.values import Dim, dims, set_dims
@@ -20,12 +22,12 @@ class Repeated(NamedTuple):
     """A value whose lanes are all alike, as one lane and the place of the others."""
 
     once: Value
-    stripe: Stripe
+    sub_axis: SubAxis
 
     @property
     def broadcasts(self) -> bool:
         """Whether ONNX's broadcasting can stand in for the Tile."""
-        return self.stripe.is_whole_axis
+        return self.sub_axis.is_whole_axis
 
 
 def batch_of(g: Builder) -> Dim | None:
@@ -44,19 +46,21 @@ def as_repeated(g: Builder, value: Value | None) -> Repeated | None:
     grown = [axis for axis in range(len(own)) if own[axis] != whole[axis]]
     if len(grown) != 1 or whole[grown[0]] != batch * own[grown[0]]:
         return None
-    return Repeated(once, Stripe(grown[0], batch, inner=own[grown[0]]))
+    return Repeated(once, SubAxis(grown[0], batch, inner=own[grown[0]]))
 
 
 def restored(g: Builder, repeated: Repeated) -> Value:
     """The value with all its lanes."""
-    once, stripe = repeated
+    once, sub_axis = repeated
 
     def tile(x: Value, axis: int) -> Value:
-        repeats = [stripe.count if at == axis else 1 for at in range(len(known_dims(x)))]
+        repeats = [sub_axis.count if at == axis else 1 for at in range(len(known_dims(x)))]
         return g.op("Tile", x, shape_tensor(g, repeats))
 
-    if stripe.outer != 1:
-        return on_axis(g, once, Stripe(stripe.axis, 1, stripe.outer, stripe.inner), stripe.count, tile)
-    result = tile(once, stripe.axis)
-    set_dims(result, stripe.within(known_dims(once), stripe.count))
+    if sub_axis.outer != 1:
+        return on_axis(
+            g, once, SubAxis(sub_axis.axis, 1, sub_axis.outer, sub_axis.inner), sub_axis.count, tile
+        )
+    result = tile(once, sub_axis.axis)
+    set_dims(result, sub_axis.within(known_dims(once), sub_axis.count))
     return result

@@ -4,12 +4,13 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import AFFINE, ARITHMETIC, as_affine, chain_to, narrowed
-from onnxopt.analysis.blocked import channels, comes_from_conv, is_gate
+from onnxopt.analysis.blocked import channels, comes_from_conv, is_gate, unit_conv
+from onnxopt.analysis.fusable import as_activation
+from onnxopt.analysis.resize import repeat_factors, repeated, sampling
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import DYNAMIC, kind, operand
-from onnxopt.graph.values import Array, broadcasts_into, dims, only_reader, readers, scalar, static_dim
+from onnxopt.graph.values import broadcasts_into, dims, only_reader, readers, scalar
 from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
-from onnxopt.rules.activation.fuse import as_activation
 
 
 @rule(op(AFFINE, name="last"), stage=Stage.RUNTIME)
@@ -59,48 +60,9 @@ def nearest_resize_by_repeating(g: Builder, node: Node, x: Value) -> Outcome:
     factors = repeat_factors(node, x)
     if factors is None or g.opset < 11 or not comes_from_conv(x):
         return None
-    if _sampling(node) == ("asymmetric", "floor") and operand(node, "scales") == factors.tolist():
+    if sampling(node) == ("asymmetric", "floor") and operand(node, "scales") == factors.tolist():
         return None
     return g.replace(repeated(g, x, factors))
-
-
-def repeated(g: Builder, x: Value, factors: Array) -> Value:
-    if (factors == 1).all():
-        return x
-    if g.opset < 11:
-        return g.op("Resize", x, factors)
-    roi = np.zeros(0, np.float32) if g.opset < 13 else None
-    return g.op("Resize", x, roi, factors, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-
-
-def _sampling(resize: Node) -> tuple[str, str]:
-    return operand(resize, "coordinate_transformation_mode", "asymmetric"), operand(
-        resize, "nearest_mode", "floor"
-    )
-
-
-def repeat_factors(resize: Node, x: Value) -> Array | None:
-    """How often a Resize repeats each element along each axis, if it does just that to H and W."""
-    transform, rounding = _sampling(resize)
-    centred = transform in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
-    repeats = (
-        rounding.startswith("round")
-        if centred
-        else transform.endswith(("asymmetric", "_for_nn")) and rounding == "floor"
-    )
-    if operand(resize, "mode") != "nearest" or not repeats or operand(resize, "axes") or channels(x) is None:
-        return None
-    scales, sizes = operand(resize, "scales"), operand(resize, "sizes")
-    if sizes and sizes is not DYNAMIC and operand(resize, "keep_aspect_ratio_policy", "stretch") == "stretch":
-        scales = [size / (static_dim(x, axis) or np.nan) for axis, size in enumerate(sizes)]
-    if (
-        not scales
-        or scales is DYNAMIC
-        or scales[:2] != [1, 1]
-        or not all(s >= 1 and s % 1 == 0 for s in scales)
-    ):
-        return None
-    return np.array(scales, np.float32)
 
 
 @rule(op("PRelu", "x", const("slope")), stage=Stage.RUNTIME)
@@ -137,8 +99,3 @@ def activation_after_unit_conv(g: Builder, node: Node, x: Value) -> Outcome:
     if is_fusable or not readers(result) or any(kind(reader) != "Conv" for reader in readers(result)):
         return None
     return g.replace(g.op(kind(node), unit_conv(g, x, count), *node.inputs[1:], like=node))
-
-
-def unit_conv(g: Builder, x: Value, count: int) -> Value:
-    """x itself, as the result of a Conv, and so in the blocked layout."""
-    return g.op("Conv", x, np.ones((count, 1, 1, 1), np.float32), group=count)

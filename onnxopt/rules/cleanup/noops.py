@@ -4,7 +4,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import DYNAMIC, given_inputs, kind, operand
-from onnxopt.graph.ops import RESHAPES, is_random
+from onnxopt.graph.ops import RESHAPING, is_random
 from onnxopt.graph.slicing import real_cuts
 from onnxopt.graph.values import broadcasts_into, constant, dims, is_unused, rank, static_dim
 from onnxopt.graph.window import window
@@ -71,7 +71,7 @@ def idempotent(g: Builder, inner: Node) -> Outcome:
     return g.replace(inner.outputs[0])
 
 
-@rule(op(RESHAPES - {"Identity"} | {"Expand", "Tile", "Split"}, "x", name="node"))
+@rule(op(RESHAPING | {"Expand", "Tile", "Split"}, "x", name="node"))
 def same_dims(g: Builder, node: Node, x: Value) -> Outcome:
     """A Reshape, Expand, Tile or Split that provably keeps the dims of x is x."""
     unchanged = len(node.outputs) == 1 and dims(x) is not None and dims(x) == dims(node.outputs[0])

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.analysis.copies import Copier
 from onnxopt.graph.marks import KEPT
 from onnxopt.graph.model import defined_in
 from onnxopt.graph.nodes import MICROSOFT, is_same_op, nested, operand, signature_of, subgraphs
 from onnxopt.graph.ops import is_foreign
 from onnxopt.graph.values import is_unused, scalar
 from onnxopt.rewrite import ANY_OP, Builder, Declined, Outcome, const, op, rule
-from onnxopt.rules.control.copies import Copier
 
 BRANCHES = ("then_branch", "else_branch")
 

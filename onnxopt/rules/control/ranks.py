@@ -4,13 +4,12 @@ from collections import deque
 
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.analysis.lanes import RECURRENT
+from onnxopt.analysis.copies import Copier
 from onnxopt.graph.marks import MISFIT
 from onnxopt.graph.nodes import input_at, kind, operand, owner, subgraphs, upstream
-from onnxopt.graph.ops import BROADCASTING, CONVOLUTIONS, POOLS, REDUCTIONS, SOFTMAXES
+from onnxopt.graph.ops import BROADCASTING, CONVOLUTIONS, POOLS, RECURRENT, REDUCTIONS, SOFTMAXES
 from onnxopt.graph.values import dims, graph_of, is_unused, rank, readers, set_dims
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
-from onnxopt.rules.control.copies import Copier
 from onnxopt.rules.control.inlining import BRANCHES, inlined
 
 _LOOKAHEAD = 64

@@ -3,11 +3,11 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.selection import sliced
 from onnxopt.graph.nodes import DYNAMIC, first_input, given_inputs, input_at, kind, operand
 from onnxopt.graph.slicing import Cut
 from onnxopt.graph.values import is_pinned, is_tensor, only_reader, rank, readers, scalar, static_dim
 from onnxopt.rewrite import Builder, Outcome, const, op, rule
-from onnxopt.rules.views.slices import sliced
 
 _EDITS = ("SequenceInsert", "SequenceErase")
 _LISTING = ("SequenceConstruct", "SequenceEmpty")

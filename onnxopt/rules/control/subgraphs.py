@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.analysis.copies import Copier
 from onnxopt.graph.nodes import operand, passed_on
 from onnxopt.graph.values import is_unused, readers
 from onnxopt.rewrite import Builder, Outcome, op, rule
-from onnxopt.rules.control.copies import Copier
 from onnxopt.rules.control.inlining import BRANCHES, obstacle_to_copying
 
 

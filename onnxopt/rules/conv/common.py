@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.fusable import as_activation
 from onnxopt.analysis.layer import Layer, as_layer
+from onnxopt.analysis.views import inverse, to_channels_first
 from onnxopt.graph.nodes import first_input, input_at, kind
-from onnxopt.graph.values import FLOAT, Array, constant, dims, is_constant, only_reader
+from onnxopt.graph.values import FLOAT, Array, constant, is_constant, only_reader
 from onnxopt.graph.window import Window, window
 from onnxopt.rewrite import Builder, Declined, Patch
-from onnxopt.rules.activation.fuse import as_activation
-from onnxopt.rules.layout.views import inverse, to_channels_first
 
 NEEDS_OPSET_11 = Declined("it needs opset 11, which --opset 11 would give")
-# The key in `Builder.memo` under which the tuner offers the shape that a value has on its sample.
-SAMPLE_SHAPE = "sample shape"
-
-
-def sample_shape(g: Builder, value: Value) -> tuple[int, ...] | None:
-    """For ruling out hopeless variants while tuning. A patch must be right at any size."""
-    return g.memo[SAMPLE_SHAPE](value) if SAMPLE_SHAPE in g.memo else None
 
 
 @dataclass(frozen=True)
@@ -85,11 +76,3 @@ def channels_last(g: Builder, x: Value, axes: int) -> Value:
 
 def channels_first(g: Builder, x: Value, axes: int) -> Value:
     return g.op("Transpose", x, perm=to_channels_first(axes + 2))
-
-
-def size_of(g: Builder, x: Value, axes: Sequence[int]) -> Value:
-    """The dims of x along these axes, as a vector: a constant where they are static."""
-    shape = dims(x)
-    if shape is not None and all(isinstance(shape[axis], int) for axis in axes):
-        return g.constant(np.array([shape[axis] for axis in axes], np.int64))
-    return g.op("Gather", g.op("Shape", x), list(axes))

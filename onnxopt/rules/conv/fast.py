@@ -9,12 +9,15 @@ from collections.abc import Sequence
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.fusable import as_activation
 from onnxopt.analysis.rounding import EXPOSE_LEAKS, reorders
+from onnxopt.analysis.sample_shapes import sample_shape
+from onnxopt.analysis.sizes import size_of
+from onnxopt.analysis.views import axes_of, to_channels_first
 from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import first_input, given_inputs
 from onnxopt.graph.values import Array
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
-from onnxopt.rules.activation.fuse import as_activation
 from onnxopt.rules.conv.bilinear import Bilinear
 from onnxopt.rules.conv.common import (
     NEEDS_OPSET_11,
@@ -22,13 +25,10 @@ from onnxopt.rules.conv.common import (
     as_convolution,
     channels_first,
     channels_last,
-    sample_shape,
-    size_of,
 )
 from onnxopt.rules.conv.methods import METHODS, Method, shortlist
 from onnxopt.rules.conv.scan import scan
 from onnxopt.rules.conv.tiling import Pixels, Tiling
-from onnxopt.rules.layout.views import axes_of, to_channels_first
 
 # Marks an image that was gathered from rows of which the last is all zeros.
 _ENDS_IN_ZEROS = Mark[bool]("ends in zeros")

@@ -4,14 +4,13 @@ from typing import Any
 
 from onnx_ir import Node, Value
 
-from onnxopt.analysis.blocked import channels
+from onnxopt.analysis.blocked import channels, unit_conv
 from onnxopt.analysis.layer import as_layer
 from onnxopt.graph.nodes import given_inputs, kind, upstream
 from onnxopt.graph.ops import ELEMENTWISE
 from onnxopt.graph.values import FLOAT, constant, dims, is_constant, is_pinned, rank, readers
 from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
-from onnxopt.rules.blocked.repairs import unit_conv
 
 
 @rule(op("Conv", name="node"), stage=Stage.CHOICE)

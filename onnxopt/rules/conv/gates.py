@@ -6,11 +6,12 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.blocked import comes_from_conv, is_gate
+from onnxopt.analysis.resize import repeated
 from onnxopt.analysis.rounding import reorders
+from onnxopt.analysis.sizes import size_of
 from onnxopt.graph.values import dims, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
-from onnxopt.rules.blocked.repairs import repeated
-from onnxopt.rules.conv.common import as_convolution, size_of
+from onnxopt.rules.conv.common import as_convolution
 
 
 @rule(op("Conv", op("Mul", "x", "gate"), name="node"), stage=Stage.CHOICE)

@@ -23,7 +23,10 @@ def pad_channels(g: Builder, node: Node, variant: str) -> Outcome:
         found = channel_cluster(result, 1)
         g.memo.update({(pad_channels, value): found for value in (found.axes if found else [result])})
     cluster = g.memo[pad_channels, result]
-    if cluster is None or cluster.obstacles or any(each.graph is None for each in cluster.nodes):
+    if cluster is None or cluster.obstacles:
+        return None
+    # An earlier choice may have replaced a node of the cluster, or a value that one reads.
+    if any(each.graph is None for each in cluster.nodes) or any(each.graph is None for each in cluster.axes):
         return None
     writers = [each for each in cluster.nodes if each in cluster.writers]
     if writers[:1] != [node] or any(kind(each) != "Conv" for each in writers):

@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.resize import repeat_factors, repeated
 from onnxopt.analysis.rounding import reorders
+from onnxopt.analysis.sizes import size_of
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.slicing import TO_THE_END
 from onnxopt.graph.values import Array, only_reader, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
-from onnxopt.rules.blocked.repairs import repeat_factors, repeated
 from onnxopt.rules.conv.common import (
     NEEDS_OPSET_11,
     Convolution,
     as_convolution,
     channels_first,
     channels_last,
-    size_of,
 )
 
 _FOLDS = {

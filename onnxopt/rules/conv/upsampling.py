@@ -5,10 +5,11 @@ import math
 import numpy as np
 from onnx_ir import Node
 
+from onnxopt.analysis.sizes import size_of
 from onnxopt.graph.nodes import kind, operand
 from onnxopt.graph.values import only_reader
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
-from onnxopt.rules.conv.common import Convolution, as_convolution, channels_first, channels_last, size_of
+from onnxopt.rules.conv.common import Convolution, as_convolution, channels_first, channels_last
 
 
 @rule(op("ConvTranspose", name="node"), stage=Stage.CHOICE)

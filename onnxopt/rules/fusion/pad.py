@@ -4,10 +4,11 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.clamp import bounds
 from onnxopt.analysis.emptiness import never_empty
-from onnxopt.graph.nodes import DYNAMIC, kind, operand
+from onnxopt.analysis.padding import absorb_pad, fill_value
+from onnxopt.graph.nodes import kind, operand
 from onnxopt.graph.ops import POOLS
-from onnxopt.graph.values import is_float, is_pinned, readers
-from onnxopt.graph.window import Window, window
+from onnxopt.graph.values import is_float
+from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 
 _PAD = op("Pad", "x", name="pad", shared=True)
@@ -52,38 +53,3 @@ def fold_pad_into_pool(g: Builder, pool: Node, pad: Node, x: Value) -> Outcome:
     if fill is not None and not never_empty(x, range(2, 2 + len(padded.kernel))):
         return Declined("the input may be empty, which a pool rejects")
     return g.replace(g.op(kind(pool), x, like=pool, pads=padded.pads, auto_pad=None, **settings))
-
-
-def fill_value(pad: Node) -> float | None:
-    fill = operand(pad, "constant_value", 0)
-    if operand(pad, "mode") != "constant" or fill is DYNAMIC:
-        return None
-    return float((fill or [0])[0] if isinstance(fill, list) else fill)
-
-
-def absorb_pad(g: Builder, pad: Node, reader: Node) -> Window | Declined:
-    """The reader's window with the Pad's amounts added to its own."""
-    own, amounts, axes = window(reader), operand(pad, "pads"), operand(pad, "axes")
-    if own is None or DYNAMIC in (amounts, axes):
-        return Declined("the amount of padding is known only at run time")
-    count = len(own.kernel) + 2
-    before, after = [0] * count, [0] * count
-    for index, axis in enumerate(range(count) if axes is None else axes):
-        before[axis], after[axis] = amounts[index], amounts[index + len(amounts) // 2]
-    if min(*before, *after) < 0 or any(before[:2] + after[:2]):
-        return Declined("the Pad crops, or pads the batch or the channels")
-    # A Pad that feeds several layers vanishes with the last of them.
-    result = pad.outputs[0]
-    if (
-        is_pinned(result)
-        or len(readers(result)) == 1
-        or any(kind(r) != kind(reader) for r in readers(result))
-    ):
-        g.consume(pad)
-    return Window(
-        own.kernel,
-        own.strides,
-        own.dilations,
-        tuple(a + b for a, b in zip(own.before, before[2:], strict=True)),
-        tuple(a + b for a, b in zip(own.after, after[2:], strict=True)),
-    )

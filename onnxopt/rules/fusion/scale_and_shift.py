@@ -7,10 +7,10 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.activations import is_part_of_activation
 from onnxopt.analysis.affine import ARITHMETIC, Affine, as_affine, chain_to, swamps
-from onnxopt.analysis.layer import LAYERS, Layer, as_layer
+from onnxopt.analysis.layer import Layer, as_layer
 from onnxopt.analysis.rounding import magnified, sinks_after
 from onnxopt.graph.nodes import kind, upstream
-from onnxopt.graph.ops import ELEMENTWISE
+from onnxopt.graph.ops import ELEMENTWISE, LAYERS
 from onnxopt.graph.values import Array, rank, readers
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.analysis.views import Perm, View, axes_of, inverse, view_of
 from onnxopt.graph.nodes import first_input, kind, upstream
 from onnxopt.graph.ops import DEQUANTIZE
 from onnxopt.graph.values import is_constant, is_pinned, rank, readers
 from onnxopt.rules.layout.ops import data_inputs, obstacle, result_perm
-from onnxopt.rules.layout.views import Perm, View, axes_of, inverse, view_of
 
 
 def is_weight(value: Value) -> bool:

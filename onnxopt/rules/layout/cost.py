@@ -8,17 +8,21 @@ from typing import NamedTuple
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.views import View, axes_of, moves_data, steps, view_by
 from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand
-from onnxopt.graph.ops import CONVOLUTIONS, DEQUANTIZE, QUANTIZE, QUANTIZED_CONVOLUTIONS, RESIZES
+from onnxopt.graph.ops import (
+    ALL_CONVOLUTIONS,
+    DEQUANTIZE,
+    QUANTIZE,
+    RESIZES,
+    SHUFFLES,
+)
 from onnxopt.graph.values import Dim, dims, only_reader, rank, readers
 from onnxopt.rules.layout.cluster import Cluster
 from onnxopt.rules.layout.ops import data_inputs, extra_passes
-from onnxopt.rules.layout.shuffles import SHUFFLES
-from onnxopt.rules.layout.views import View, axes_of, moves_data, steps, view_by
 
 # A conversion must pay whether the dynamic dims turn out small or large.
 _GUESSES = (2, 256)
-_LAYERS = CONVOLUTIONS | QUANTIZED_CONVOLUTIONS | {"ConvTranspose"}
 
 
 class Saving(NamedTuple):
@@ -125,11 +129,11 @@ def _copies(node: Node) -> bool:
 
 
 def _after_layer(value: Value) -> bool:
-    return kind(value.producer()) in _LAYERS
+    return kind(value.producer()) in ALL_CONVOLUTIONS
 
 
 def _before_layer(value: Value) -> bool:
-    return any(kind(reader) in _LAYERS for reader in readers(value))
+    return any(kind(reader) in ALL_CONVOLUTIONS for reader in readers(value))
 
 
 def _splits_quantized_op(cluster: Cluster) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import Affine, as_affine, narrowed
+from onnxopt.analysis.views import Perm, inverse, to_channels_first
 from onnxopt.graph.nodes import (
     DYNAMIC,
     first_input,
@@ -30,14 +31,14 @@ from onnxopt.graph.ops import (
     QUANTIZED_UNARY,
     REDUCTIONS,
     RESIZES,
+    SHUFFLES,
     SOFTMAXES,
     UNARY,
     is_tiny_type,
 )
 from onnxopt.graph.values import dims, is_constant, is_float, numpy_dtype, rank, size, static_dim
 from onnxopt.rewrite import Builder
-from onnxopt.rules.layout.shuffles import SHUFFLES, channels_last_shuffle
-from onnxopt.rules.layout.views import Perm, inverse, to_channels_first
+from onnxopt.rules.layout.shuffles import channels_last_shuffle
 
 _ARG_REDUCTIONS = frozenset({"ArgMax", "ArgMin"})
 _ALONG_AN_AXIS = SOFTMAXES | _ARG_REDUCTIONS | {"Concat", "Gather", "LpNormalization", "Split"}

@@ -8,13 +8,12 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.emptiness import reshape_to
+from onnxopt.analysis.views import View, axes_of, build, inverse, to_channels_first, view_of
 from onnxopt.graph.nodes import first_input, kind, operand
 from onnxopt.graph.shapes.symbols import product
 from onnxopt.graph.values import FLOAT, Dims, dims, only_reader, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
-from onnxopt.rules.layout.views import View, axes_of, build, inverse, to_channels_first, view_of
 
-SHUFFLES = frozenset({"DepthToSpace", "SpaceToDepth"})
 _FIRST = to_channels_first(4)
 
 

@@ -4,24 +4,14 @@ from collections.abc import Iterator
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.views import Perm, View, axes_of, build, inverse, moves_data, to_channels_first, view_of
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand, upstream
-from onnxopt.graph.ops import DEQUANTIZE, QUANTIZE
+from onnxopt.graph.ops import DEQUANTIZE, QUANTIZE, VIEWS
 from onnxopt.graph.values import constant, dims, is_pinned, rank, readers, set_dims, size
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.layout.cluster import Cluster, grow, is_weight
 from onnxopt.rules.layout.cost import NOTHING, Sizes, saving
 from onnxopt.rules.layout.ops import convert, data_inputs, extra_passes, obstacle, result_perm
-from onnxopt.rules.layout.views import (
-    VIEWS,
-    Perm,
-    View,
-    axes_of,
-    build,
-    inverse,
-    moves_data,
-    to_channels_first,
-    view_of,
-)
 
 
 @rule(op(VIEWS, name="node"), stage=Stage.RESTRUCTURE)

@@ -2,11 +2,11 @@ from __future__ import annotations
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.reshapes import constant_view
 from onnxopt.graph.nodes import input_at, kind, operand
 from onnxopt.graph.ops import QUANTIZERS, RESHAPES
 from onnxopt.graph.values import broadcasts_into, constant, dims, is_constant, is_float, only_reader, rank
 from onnxopt.rewrite import Builder, Declined, Outcome, const, op, rule
-from onnxopt.rules.shapes.targets import reshaped
 
 
 @rule(op("Add", op("MatMul", "a", "b", name="product"), "c"))
@@ -54,7 +54,7 @@ def unflatten_product(g: Builder, product: Node, flatten: Node, x: Value, w: Val
         return None
     if bias is not None and (dims(bias) not in ((), (1,), (width,)) or not is_constant(bias)):
         return Declined("the addend is not one constant for each column")
-    if (rows := reshaped(g, x, (*shape[:-1], depth))) is None:
+    if (rows := constant_view(g, x, (*shape[:-1], depth))) is None:
         return None
     weight = constant(w) if operand(product, "transB") else None
     result = g.op("MatMul", rows, w if weight is None else weight.T)

@@ -5,12 +5,11 @@ from typing import TypeAlias
 import numpy as np
 from onnx_ir import Node, Value
 
-from onnxopt.analysis.affine import Affine, as_affine, narrowed
+from onnxopt.analysis.affine import Affine, as_scaling, narrowed
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import given_inputs, kind, operand
 from onnxopt.graph.ops import PICKING
 from onnxopt.graph.values import (
-    FLOAT,
     SMALL,
     Array,
     constant,
@@ -33,8 +32,6 @@ _LINEAR = PICKING | {"Neg"}
 _DEEPEST = 11
 # One Mul is not worth holding a copy of more elements than this.
 _LARGEST_WEIGHT = 2**24
-# Beyond this, the values in between could overflow or vanish where they did not.
-_LARGEST_FACTOR = 2.0**12
 
 
 @rule(op({"Mul", "Div"}, name="node"))
@@ -77,14 +74,6 @@ def scale_across_matmul(g: Builder, product: Node, a: Value, b: Value) -> Outcom
             g.op("MatMul", *((scaled, scaling.x) if own is b else (scaling.x, scaled)), like=product)
         )
     return None
-
-
-def as_scaling(node: Node | None) -> Affine | None:
-    """A Mul or Div of float32 by one moderate number."""
-    found = as_affine(node) if kind(node) in ("Mul", "Div") else None
-    if found is None or found.scale.size != 1 or found.x.dtype != FLOAT:
-        return None
-    return found if 1 / _LARGEST_FACTOR <= abs(found.scale.item()) <= _LARGEST_FACTOR else None
 
 
 def _absorbed(g: Builder, x: Value, factor: Array) -> tuple[Value, dict[Value, Value]] | None:

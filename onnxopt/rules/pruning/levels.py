@@ -9,16 +9,15 @@ from onnxopt.analysis.affine import as_affine
 from onnxopt.analysis.channels import ChannelCluster
 from onnxopt.analysis.emptiness import never_empty
 from onnxopt.analysis.layer import Layer, as_layer
+from onnxopt.analysis.padding import fill_value
 from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand
-from onnxopt.graph.ops import ELEMENTWISE, PICKING, RESIZES
+from onnxopt.graph.ops import ELEMENTWISE, MAX_POOLS, PICKING, RESIZES
 from onnxopt.graph.values import Array, constant, is_float, numpy_dtype, rank, size
 from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder
-from onnxopt.rules.fusion.pad import fill_value
 
 # They pick elements, or average them.
-_KEEPING = PICKING | RESIZES
-_KEEPING |= {"GlobalAveragePool", "GlobalMaxPool", "MaxPool"}
+_KEEPING = PICKING | RESIZES | MAX_POOLS | {"GlobalAveragePool"}
 _KEEPING_UNLESS_EMPTY = frozenset({"ReduceMax", "ReduceMean", "ReduceMin"})
 _KEEPING_ZERO = frozenset({"AveragePool", "GlobalLpPool", "LpPool", "ReduceL1", "ReduceL2", "ReduceSum"})
 

@@ -8,9 +8,10 @@ from onnx_ir import Graph, Node, Value
 
 from onnxopt.analysis.blocked import channels
 from onnxopt.analysis.channels import ChannelCluster, channel_cluster, reindexed
-from onnxopt.analysis.layer import LAYERS, as_layer
+from onnxopt.analysis.layer import as_layer
 from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import kind
+from onnxopt.graph.ops import LAYERS
 from onnxopt.graph.values import Array, constant, name_of, rank
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rewrite.journal import Finding

@@ -3,11 +3,11 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.padding import absorb_pad, fill_value
 from onnxopt.graph.nodes import input_at, kind
 from onnxopt.graph.ops import DEQUANTIZE, QUANTIZE, QUANTIZED_CONVOLUTIONS
 from onnxopt.graph.values import Array, constant
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
-from onnxopt.rules.fusion.pad import absorb_pad, fill_value
 from onnxopt.rules.quantized.grid import grid_of
 
 _PAD = op("Pad", "x", name="pad")

@@ -11,11 +11,11 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import ARITHMETIC, Affine, as_affine, narrowed
 from onnxopt.analysis.emptiness import never_empty
+from onnxopt.analysis.moments import NORMS, ROOTS, Norm, norms_at
 from onnxopt.analysis.normalizing import normalized
 from onnxopt.graph.nodes import first_input, kind
 from onnxopt.graph.values import FLOAT, Array, dims, only_reader, rank, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
-from onnxopt.rules.recognition.moments import NORMS, ROOTS, Norm, norms_at
 
 # These ops take their statistics in float32, which would cost a float64 its digits.
 _TYPES = (FLOAT, ir.DataType.FLOAT16)

@@ -4,11 +4,11 @@ import math
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.moments import SPREADING, lines_up, reduced_axes
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.values import is_float, rank, scalar
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
-from onnxopt.rules.recognition.moments import VIEWS, lines_up, reduced_axes
 
 _MOST_STEPS = 4
 
@@ -38,7 +38,7 @@ def _reduces(value: Value, reduction: str, x: Value) -> tuple[int, ...] | None:
             # A statistic that has lost its axes must get them back before anything broadcasts it.
             expands = [first_input(n) for v in steps if (n := v.producer()) and kind(n) == "Expand"]
             return axes if all(lines_up(v, x, axes) for v in (value, *expands)) else None
-        sources = given_inputs(node)[:1] if kind(node) in VIEWS else []
+        sources = given_inputs(node)[:1] if kind(node) in SPREADING else []
         if kind(node) == "Max":
             sources = [v for v in given_inputs(node) if scalar(v) != -math.inf]
         if len(sources) != 1:

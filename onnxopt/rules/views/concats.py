@@ -8,12 +8,12 @@ from typing import cast
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.selection import sliced
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.shapes.symbols import Dim, at_most
 from onnxopt.graph.slicing import TO_THE_VERY_END, Cut, Span, span
 from onnxopt.graph.values import dims, only_reader, rank, scalar, size
 from onnxopt.rewrite import Builder, Outcome, const, op, rule
-from onnxopt.rules.views.slices import sliced
 
 
 def _axis(node: Node) -> int:

@@ -4,29 +4,25 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.emptiness import proven_nonzero
-from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand, perm_of
-from onnxopt.graph.ops import REDUCTIONS, RESHAPES, UNARY
+from onnxopt.analysis.reshapes import constant_view
+from onnxopt.analysis.views import axes_of, moves_data, view_by
+from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand
+from onnxopt.graph.ops import REDUCTIONS, RESHAPING, UNARY, VIEWS
 from onnxopt.graph.shapes.symbols import Dim, are_related, at_most, product, quotient
 from onnxopt.graph.values import constant, dims, elements, only_reader, rank
 from onnxopt.rewrite import Builder, Outcome, const, op, rule
-from onnxopt.rules.shapes.targets import reshaped
 
-_RESHAPING = RESHAPES - {"Identity"}
 _LONGEST_CHAIN = 8
 
 
 def _keeps_order(node: Node | None) -> bool:
     """Whether the node only gives the elements other dims, as a Transpose of axes of size 1 does too."""
     if node is None or kind(node) != "Transpose":
-        return kind(node) in _RESHAPING
-    shape = dims(first_input(node))
-    if shape is None:
-        return False
-    moved = [axis for axis in perm_of(node) if shape[axis] != 1]
-    return moved == sorted(moved)
+        return kind(node) in RESHAPING
+    return axes_of(node) is not None and not moves_data(view_by(node).axes)
 
 
-@rule(op(_RESHAPING | {"Transpose"}, op(_RESHAPING | {"Transpose"}, shared=True), name="node"))
+@rule(op(VIEWS, op(VIEWS, shared=True), name="node"))
 def merge_reshapes(g: Builder, node: Node) -> Outcome:
     """A chain of Reshape, Flatten, Squeeze and Unsqueeze is one of them, or none."""
     chain = [node]
@@ -38,7 +34,7 @@ def merge_reshapes(g: Builder, node: Node) -> Outcome:
     wanted, nonzero = dims(node.outputs[0]), proven_nonzero(node)
     for link in reversed(chain[1:]) if wanted is not None else ():
         proven = proven_nonzero(link) * nonzero
-        if (result := reshaped(g, first_input(link), wanted or (), nonzero=proven)) is not None:
+        if (result := constant_view(g, first_input(link), wanted or (), nonzero=proven)) is not None:
             return g.replace(result)
     x = first_input(chain[1])
     if kind(node) == "Reshape" and _copies_alike(node, x):
@@ -68,11 +64,11 @@ def _copies_alike(node: Node, x: Value) -> bool:
     return all(is_safe(axis, entry) for axis, entry in enumerate(target))
 
 
-@rule(op(_RESHAPING, op(UNARY - {"Cast", "Identity"}, op(_RESHAPING, "x"), name="f"), name="node"))
+@rule(op(RESHAPING, op(UNARY - {"Cast", "Identity"}, op(RESHAPING, "x"), name="f"), name="node"))
 def reshape_round_activation(g: Builder, node: Node, f: Node, x: Value) -> Outcome:
     """Reshape(f(Reshape(x))) = f(Reshape(x)), for an elementwise f."""
     wanted = dims(node.outputs[0])
-    moved = None if wanted is None else reshaped(g, x, wanted, nonzero=proven_nonzero(node))
+    moved = None if wanted is None else constant_view(g, x, wanted, nonzero=proven_nonzero(node))
     return None if moved is None else g.replace(g.op(kind(f), moved, *f.inputs[1:], like=f))
 
 
@@ -82,7 +78,7 @@ def unsqueeze_before_pad(g: Builder, node: Node, pad: Node, x: Value) -> Outcome
     axes, pads, count = operand(node, "axes"), operand(pad, "pads"), rank(node.outputs[0])
     if DYNAMIC in (axes, pads) or count is None or operand(pad, "axes") is not None:
         return None
-    if kind(x.producer()) not in _RESHAPING and kind(only_reader(node.outputs[0])) != "Conv":
+    if kind(x.producer()) not in RESHAPING and kind(only_reader(node.outputs[0])) != "Conv":
         return None
     wider = np.zeros((2, count), np.int64)
     wider[:, np.delete(np.arange(count), axes)] = np.reshape(pads, (2, -1))
@@ -90,7 +86,7 @@ def unsqueeze_before_pad(g: Builder, node: Node, pad: Node, x: Value) -> Outcome
     return g.replace(g.op("Pad", lifted, *pad.inputs[1:], like=pad, pads=wider.ravel().tolist()))
 
 
-@rule(op(_RESHAPING, op(REDUCTIONS | {"ArgMax", "ArgMin"}, "x", name="reduction"), name="node"))
+@rule(op(RESHAPING, op(REDUCTIONS | {"ArgMax", "ArgMin"}, "x", name="reduction"), name="node"))
 def reshape_into_reduction(g: Builder, node: Node, reduction: Node, x: Value) -> Outcome:
     """Unsqueeze(Reduce(x, axes, keepdims=0), axes) = Reduce(x, axes, keepdims=1), and Squeeze likewise."""
     axes = operand(reduction, "axes") if kind(reduction) in REDUCTIONS else [operand(reduction, "axis")]
@@ -105,7 +101,7 @@ def reshape_into_reduction(g: Builder, node: Node, reduction: Node, x: Value) ->
     return g.replace(g.op(kind(reduction), *reduction.inputs, like=reduction, keepdims=int(keeps)))
 
 
-@rule(op(_RESHAPING, op("Gather", "x", const("indices"), name="gather"), name="node"))
+@rule(op(RESHAPING, op("Gather", "x", const("indices"), name="gather"), name="node"))
 def reshape_into_gather(g: Builder, node: Node, gather: Node, x: Value, indices: Value) -> Outcome:
     """Reshape(Gather(x, i)) = Gather(x, Reshape(i)), where only the axes of i change."""
     source, wanted, array = dims(x), dims(node.outputs[0]), constant(indices)

@@ -1,22 +1,14 @@
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.selection import sliced
 from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand
-from onnxopt.graph.ops import RESHAPES
+from onnxopt.graph.ops import RESHAPING
 from onnxopt.graph.slicing import TO_THE_END, TO_THE_VERY_END, Cut, indices, real_cuts, span
 from onnxopt.graph.values import SMALL, constant, dims, rank, readers, size, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
-
-
-def sliced(g: Builder, x: Value, cuts: Mapping[int, Cut]) -> Value:
-    """The Slice of x by cuts whose bounds are numbers."""
-    axes = sorted(cuts)
-    starts, ends, steps = zip(*map(cuts.__getitem__, axes), strict=True)
-    return g.op("Slice", x, starts=starts, ends=ends, axes=axes, steps=None if set(steps) == {1} else steps)
 
 
 def _fixed_cuts(node: Node) -> dict[int, Cut] | None:
@@ -56,7 +48,7 @@ def _composed(first: Cut, second: Cut, length: int | None) -> Cut | None:
     return Cut(outer[inner[0]], -TO_THE_END if end < 0 else end, step)
 
 
-@rule(op(RESHAPES - {"Identity"}, op("Slice", "x", name="cut"), name="node"))
+@rule(op(RESHAPING, op("Slice", "x", name="cut"), name="node"))
 def slice_into_gather(g: Builder, node: Node, cut: Node, x: Value) -> Outcome:
     """Squeeze(x[i : i + 1]) = Gather(x, i)"""
     part, source = span(cut), dims(x)

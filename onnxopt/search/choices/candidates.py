@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.sample_shapes import SAMPLE_SHAPE
 from onnxopt.analysis.work import SampleShapes, Shape, work
 from onnxopt.check.compare import Tolerance, worst
 from onnxopt.check.trace import Trace
@@ -20,7 +21,6 @@ from onnxopt.rewrite import Rule
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.guards import new_constants
 from onnxopt.rewrite.site import Proposal, Site
-from onnxopt.rules.conv.common import SAMPLE_SHAPE
 from onnxopt.runtime.process import RunFailed
 from onnxopt.runtime.timer import Entrant, RegionTime, Timer, region_entrant
 from onnxopt.search.deadline import Deadline

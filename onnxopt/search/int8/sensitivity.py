@@ -12,9 +12,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
-from onnxopt.analysis.layer import LAYERS
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind
+from onnxopt.graph.ops import LAYERS
 from onnxopt.graph.values import FLOAT, Array, name_of
 from onnxopt.job import Job
 from onnxopt.rewrite import Builder, Outcome, Rule, Stage, op

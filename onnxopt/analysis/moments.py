@@ -39,7 +39,8 @@ from onnxopt.graph.values import (
 
 ROOTS = frozenset({"Sqrt", "Pow"})
 NORMS = frozenset({"LayerNormalization", "RMSNormalization", "InstanceNormalization"})
-VIEWS = RESHAPES | {"Expand"}
+# They give a statistic the dims in which it broadcasts back.
+SPREADING = RESHAPES | {"Expand"}
 _SUMS = frozenset({"ReduceSum", "ReduceSumSquare"})
 _AVERAGES = _SUMS | {"ReduceMean", "GlobalAveragePool"}
 _FLOORS = frozenset({"Max", "Relu"})
@@ -115,7 +116,7 @@ class _Moments(Formula):
         variables = [value for value in given_inputs(node) if not is_constant(value)]
         if kind(node) in _AVERAGES:
             return self._average(node, depth)
-        if kind(node) in VIEWS:
+        if kind(node) in SPREADING:
             inner = self._expand(first_input(node), depth)
             # A constant is read as it broadcasts, and a statistic must have its axes back before it does.
             if inner.terms.keys() == {ONE}:
@@ -168,8 +169,10 @@ def _subjects(root: Node) -> list[Value]:
         node = value.producer()
         if node is not None and kind(node) in _AVERAGES:
             found.append(first_input(node))
-        elif node is not None and len(steps) < _MOST_STEPS and kind(node) in ALGEBRAIC | VIEWS | _FLOORS:
-            steps += [v for v in given_inputs(node)[: 1 if kind(node) in VIEWS else 2] if not is_constant(v)]
+        elif node is not None and len(steps) < _MOST_STEPS and kind(node) in ALGEBRAIC | SPREADING | _FLOORS:
+            steps += [
+                v for v in given_inputs(node)[: 1 if kind(node) in SPREADING else 2] if not is_constant(v)
+            ]
     for peeled in ({"Pow", "Mul"}, {"Sub"}):
         nodes = [node for value in found if (node := value.producer()) and kind(node) in peeled]
         found += [v for node in nodes for v in given_inputs(node) if not is_constant(v)][:2]
@@ -187,7 +190,7 @@ def _from_arithmetic(formula: _Moments, power: float) -> Iterator[Norm]:
         return
     inverse = frozenset({(root.outputs[0], -1 if power > 0 else 1)})
     scaled, centring = times(monomial(x), inverse), times(monomial(_MEAN), inverse)
-    for result in onward(root, ALGEBRAIC | VIEWS):
+    for result in onward(root, ALGEBRAIC | SPREADING):
         whole = formula.read(result)
         if whole is None or whole.terms.keys() - {ONE} != ({scaled, centring} if is_centred else {scaled}):
             continue

@@ -11,12 +11,12 @@ from typing import TypeAlias
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.subaxis import axis_after_reshape
 from onnxopt.graph.nodes import first_input, kind, perm_of
-from onnxopt.graph.ops import RESHAPES
+from onnxopt.graph.ops import VIEWS
 from onnxopt.graph.values import dims, rank
 from onnxopt.rewrite import Builder
 
-VIEWS = RESHAPES - {"Identity"} | {"Transpose"}
 # As Transpose has it: axis i of the result is axis perm[i] of the source.
 Perm: TypeAlias = tuple[int, ...]
 # Likewise, with None for an axis of size 1.
@@ -79,10 +79,10 @@ def axes_of(node: Node) -> Axes | None:
         return None
     if kind(node) == "Transpose":
         return perm_of(node)
-    if [dim for dim in before if dim != 1] != [dim for dim in after if dim != 1]:
+    if len(before) - before.count(1) != len(after) - after.count(1):
         return None
-    sources = (axis for axis, dim in enumerate(before) if dim != 1)
-    return tuple(None if dim == 1 else next(sources) for dim in after)
+    axes = tuple(None if dim == 1 else axis_after_reshape(at, after, before) for at, dim in enumerate(after))
+    return axes if axes.count(None) == after.count(1) else None
 
 
 def view_by(node: Node) -> View:

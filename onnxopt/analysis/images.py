@@ -8,13 +8,12 @@ from typing import Literal
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.views import Axes, View, axes_of, to_channels_first
 from onnxopt.graph.nodes import given_inputs, kind
-from onnxopt.graph.ops import CONVOLUTIONS, POOLS, QUANTIZED_CONVOLUTIONS
+from onnxopt.graph.ops import ALL_CONVOLUTIONS, POOLS, SHUFFLES, VIEWS
 from onnxopt.graph.values import is_constant, rank, readers
-from onnxopt.rules.layout.views import VIEWS, Axes, View, axes_of, to_channels_first
 
-_CHANNELS_FIRST = CONVOLUTIONS | QUANTIZED_CONVOLUTIONS | POOLS
-_CHANNELS_FIRST |= {"ConvTranspose", "DepthToSpace", "InstanceNormalization", "SpaceToDepth"}
+_CHANNELS_FIRST = ALL_CONVOLUTIONS | POOLS | SHUFFLES | {"InstanceNormalization"}
 
 
 def channels_of(image: Value) -> Literal["first", "last"] | None:

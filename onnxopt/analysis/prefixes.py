@@ -9,12 +9,14 @@ from typing import TypeAlias
 
 from onnx_ir import DataType, Graph, Node, Value
 
-from onnxopt.analysis.stripe import Stripe, known_dims, redo
+from onnxopt.analysis.propagation import rebuild
+from onnxopt.analysis.selection import passable_sources, selection
+from onnxopt.analysis.sizes import known_dims
+from onnxopt.analysis.subaxis import SubAxis
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.shapes.symbols import new_symbol
 from onnxopt.graph.values import Dim, Dims, is_pinned, set_dims
 from onnxopt.rewrite import Builder, Patch
-from onnxopt.rules.hoisting.selection import passable_sources, selection
 
 # The largest of 1 and some numbers that are known at run time. An axis that is broadcast lies within any.
 Bound: TypeAlias = frozenset[int]
@@ -68,7 +70,7 @@ def _first_lane(node: Node) -> list[Claim]:
     claims: list[Claim] = [{} for _ in node.inputs]
     taken = selection(node) if kind(node) in ("Gather", "Slice") else None
     if taken is not None and taken.only_lane == 0:
-        claims[0][taken.stripe.axis] = frozenset()
+        claims[0][taken.sub_axis.axis] = frozenset()
     return claims
 
 
@@ -83,10 +85,10 @@ def _needed(value: Value, steps: Mapping[Node, Step]) -> Claim:
 
 
 def _source_axes(node: Node, axis: int) -> list[int | None] | None:
-    found = passable_sources(node, Stripe(axis, known_dims(node.outputs[0])[axis]))
-    if found is None or not all(stripe is None or stripe.is_whole_axis for stripe in found):
+    found = passable_sources(node, SubAxis(axis, known_dims(node.outputs[0])[axis]))
+    if found is None or not all(sub_axis is None or sub_axis.is_whole_axis for sub_axis in found):
         return None
-    return [None if stripe is None else stripe.axis for stripe in found]
+    return [None if sub_axis is None else sub_axis.axis for sub_axis in found]
 
 
 def prefix_patch(g: Builder, steps: Sequence[Step], numbers: Sequence[Value]) -> Patch:
@@ -121,7 +123,7 @@ def prefix_patch(g: Builder, steps: Sequence[Step], numbers: Sequence[Value]) ->
     for step in steps:
         old = step.node.outputs[0]
         inputs = [v and read(v, claim) for v, claim in zip(step.node.inputs, step.inputs, strict=True)]
-        (new,) = redo(g, step.node, inputs, [within(old, step.result)])
+        (new,) = rebuild(g, step.node, inputs, [within(old, step.result)])
         short[old] = new, step.result
         if not step.result:
             replacements[old] = new

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
 from onnx_ir import Node, Value
 
-from onnxopt.analysis.stripe import Sources, Stripe, on_axis, sources
+from onnxopt.analysis.propagation import Sources, on_axis, sources
+from onnxopt.analysis.subaxis import SubAxis
 from onnxopt.graph.nodes import given_inputs, kind, operand
 from onnxopt.graph.ops import QUANTIZERS, is_tiny_type
 from onnxopt.graph.slicing import TO_THE_END, Cut, real_cuts, sliced_length
@@ -18,7 +20,7 @@ from onnxopt.rewrite import Builder
 @dataclass(frozen=True)
 class Selection:
     node: Node
-    stripe: Stripe
+    sub_axis: SubAxis
     # How many lanes it takes. A symbol stands for one lane, or for none of an empty axis.
     count: Dim
     # None for a Gather.
@@ -39,26 +41,24 @@ class Selection:
     def share(self) -> float:
         """The part of the lanes that it takes. A length that is dynamic is presumed to be long."""
         most = self.count if isinstance(self.count, int) else 1
-        return most / self.stripe.count if isinstance(self.stripe.count, int) else 0.0
+        return most / self.sub_axis.count if isinstance(self.sub_axis.count, int) else 0.0
 
-    def count_of(self, stripe: Stripe) -> Dim:
-        count = None if self.cut is None else sliced_length(self.cut, stripe.count)
+    def count_of(self, sub_axis: SubAxis) -> Dim:
+        count = None if self.cut is None else sliced_length(self.cut, sub_axis.count)
         return self.count if count is None else count
 
-    def take(self, g: Builder, x: Value, stripe: Stripe) -> Value:
+    def take(self, g: Builder, x: Value, sub_axis: SubAxis) -> Value:
         """The same lanes of another value, whose rank is kept."""
 
         def along(view: Value, axis: int) -> Value:
             if self.cut is not None:
-                start, end, step = self.cut
-                steps = None if step == 1 else [step]
-                return g.op("Slice", view, starts=[start], ends=[end], axes=[axis], steps=steps)
+                return sliced(g, view, {axis: self.cut})
             indices = self.node.inputs[1]
             return g.op(
                 "Gather", view, g.op("Reshape", indices, [1]) if self.drops_axis else indices, axis=axis
             )
 
-        return on_axis(g, x, stripe, self.count_of(stripe), along)
+        return on_axis(g, x, sub_axis, self.count_of(sub_axis), along)
 
 
 def selection(node: Node) -> Selection | None:
@@ -70,7 +70,7 @@ def selection(node: Node) -> Selection | None:
         axis, indices = operand(node, "axis") % len(source), node.inputs[1]
         if indices is None or rank(indices) not in (0, 1) or (count := size(indices)) is None:
             return None
-        found = Selection(node, Stripe(axis, source[axis]), count)
+        found = Selection(node, SubAxis(axis, source[axis]), count)
     else:
         cuts = real_cuts(node) or {}
         if len(cuts) != 1:
@@ -79,13 +79,13 @@ def selection(node: Node) -> Selection | None:
         taken = result[axis]
         if cut.as_slice is None or not (isinstance(taken, int) or _is_single(cut)):
             return None  # Of a dynamic length, x[:512] may well be all.
-        found = Selection(node, Stripe(axis, source[axis]), taken, cut)
+        found = Selection(node, SubAxis(axis, source[axis]), taken, cut)
     return found if found.count not in (0, source[axis]) and found.share < 1 else None
 
 
-def passable_sources(node: Node, stripe: Stripe) -> Sources | None:
+def passable_sources(node: Node, sub_axis: SubAxis) -> Sources | None:
     """As `sources`, if a selection may move from the node's result to its inputs."""
-    if len(node.outputs) > 1 or not (found := sources(node, stripe)):
+    if len(node.outputs) > 1 or not (found := sources(node, sub_axis)):
         return None
     # Runtimes fuse an op with the DequantizeLinear before it, so nothing may come between them.
     is_quantized = any(kind(value.producer()) in QUANTIZERS for value in given_inputs(node))
@@ -97,3 +97,10 @@ def _is_single(cut: Cut) -> bool:
     if not (isinstance(cut.start, int) and isinstance(cut.end, int) and cut.step == 1):
         return False
     return cut.end >= TO_THE_END if cut.start == -1 else cut.end == cut.start + 1
+
+
+def sliced(g: Builder, x: Value, cuts: Mapping[int, Cut]) -> Value:
+    """The Slice of x by cuts whose bounds are numbers."""
+    axes = sorted(cuts)
+    starts, ends, steps = zip(*map(cuts.__getitem__, axes), strict=True)
+    return g.op("Slice", x, starts=starts, ends=ends, axes=axes, steps=None if set(steps) == {1} else steps)

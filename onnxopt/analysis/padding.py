@@ -1,0 +1,45 @@
+"""A Pad, as padding that the Conv or the pool behind it can do itself."""
+
+from __future__ import annotations
+
+from onnx_ir import Node
+
+from onnxopt.graph.nodes import DYNAMIC, kind, operand
+from onnxopt.graph.values import is_pinned, readers
+from onnxopt.graph.window import Window, window
+from onnxopt.rewrite import Builder, Declined
+
+
+def fill_value(pad: Node) -> float | None:
+    fill = operand(pad, "constant_value", 0)
+    if operand(pad, "mode") != "constant" or fill is DYNAMIC:
+        return None
+    return float((fill or [0])[0] if isinstance(fill, list) else fill)
+
+
+def absorb_pad(g: Builder, pad: Node, reader: Node) -> Window | Declined:
+    """The reader's window with the Pad's amounts added to its own."""
+    own, amounts, axes = window(reader), operand(pad, "pads"), operand(pad, "axes")
+    if own is None or DYNAMIC in (amounts, axes):
+        return Declined("the amount of padding is known only at run time")
+    count = len(own.kernel) + 2
+    before, after = [0] * count, [0] * count
+    for index, axis in enumerate(range(count) if axes is None else axes):
+        before[axis], after[axis] = amounts[index], amounts[index + len(amounts) // 2]
+    if min(*before, *after) < 0 or any(before[:2] + after[:2]):
+        return Declined("the Pad crops, or pads the batch or the channels")
+    # A Pad that feeds several layers vanishes with the last of them.
+    result = pad.outputs[0]
+    if (
+        is_pinned(result)
+        or len(readers(result)) == 1
+        or any(kind(r) != kind(reader) for r in readers(result))
+    ):
+        g.consume(pad)
+    return Window(
+        own.kernel,
+        own.strides,
+        own.dilations,
+        tuple(a + b for a, b in zip(own.before, before[2:], strict=True)),
+        tuple(a + b for a, b in zip(own.after, after[2:], strict=True)),
+    )
