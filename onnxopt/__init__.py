@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from onnxopt.api.optimizing import Result, optimize
     from onnxopt.api.recording import Recording, record
     from onnxopt.api.verifying import Verification, verify
-    from onnxopt.report.data import Report
+    from onnxopt.report.public import Report
 
 __all__ = [
     "BadInput",
@@ -54,7 +54,7 @@ _HOMES = {
     "api.optimizing": ("Result", "optimize"),
     "api.recording": ("Recording", "record"),
     "api.verifying": ("Verification", "verify"),
-    "report.data": ("Report",),
+    "report.public": ("Report",),
 }
 
 

@@ -45,10 +45,12 @@ class Job:
     progress: Progress = lambda _: None
     # Makes the timer, from the runtime and the threads.
     make_timer: Callable[[Runtime, int | None], Timer] = Timer
+    # The runtime of the target's provider, unless that is the CPU's. It times, and checks once more.
+    provider: Runtime | None = None
 
     @functools.cached_property
     def timer(self) -> Timer:
-        return self.make_timer(self.runtime, self.options.threads)
+        return self.make_timer(self.provider or self.runtime, self.options.threads)
 
     @functools.cached_property
     def conversions(self) -> list[Conversion]:
@@ -113,7 +115,7 @@ class Job:
         looks_inside = self.options.verify and bool(self.rules) and self.options.precision_spec.is_exact
         return Reference(
             self.runtime,
-            self._original_file,
+            self.original_file,
             model,
             samples,
             self.options.shapes,
@@ -123,7 +125,7 @@ class Job:
         )
 
     @functools.cached_property
-    def _original_file(self) -> Source:
+    def original_file(self) -> Source:
         """The original as a file. It is loaded several times, and a large proto is slow to serialize."""
         given, contents = self.source.given, self.source.contents
         if isinstance(given, Path) or contents.has_external_data or contents.stored_bytes >= INLINE_LIMIT:
@@ -136,13 +138,13 @@ class Job:
         """The original and a result, each with the input that it is timed on."""
         trial = self.reference.trials[0]
         return [
-            (runnable(self._original_file), trial.feed),
+            (runnable(self.original_file), trial.feed),
             (runnable(result), self.reference.feed_of(trial)),
         ]
 
     @functools.cached_property
     def original_peak_megabytes(self) -> float:
-        return self.timer.peak_megabytes((runnable(self._original_file), self.reference.trials[0].feed))
+        return self.timer.peak_megabytes((runnable(self.original_file), self.reference.trials[0].feed))
 
 
 def _chain(steps: Sequence[Callable[[Feed], Feed]]) -> Callable[[Feed], Feed]:

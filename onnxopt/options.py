@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias, get_args
 
 from onnxopt.errors import BadInput, unknown_name
 from onnxopt.precision import PRECISIONS, Precision
-from onnxopt.target import PORTABLE, TARGETS, Stage, Target
+from onnxopt.target import CPU_PROVIDER, PORTABLE, TARGETS, Stage, Target
 
 StrPath: TypeAlias = str | os.PathLike[str]
 TargetName: TypeAlias = Literal["ort-cpu", "portable"]
@@ -24,6 +24,7 @@ class Options:
     samples: Sequence[StrPath | Mapping[str, Any]] = ()
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     threads: int | None = None
+    provider: str = CPU_PROVIDER
     tune: float | None = None
     plan: StrPath | None = None
     low_memory: bool = False
@@ -77,6 +78,13 @@ class Options:
             ("--require-fp16", self.require_fp16, "--precision fp16", precision.stores_fp16),
             ("--metric", self.metric is not None, "--precision int8", precision.is_quantized),
             (
+                "--provider",
+                self.provider != CPU_PROVIDER,
+                "--target portable or --precision fp16",
+                not self.target_spec.runs(Stage.RUNTIME),
+            ),
+            ("--provider", self.provider != CPU_PROVIDER, "the check that --no-verify skips", self.verify),
+            (
                 "--plan",
                 self.plan is not None,
                 "--target ort-cpu or a --precision below fp32",
@@ -85,6 +93,8 @@ class Options:
         ):
             if is_given and not is_met:
                 raise BadInput(f"{flag} has no meaning without {needed}.")
+        if self.provider != CPU_PROVIDER and self.metric is not None:
+            raise BadInput("--provider judges by the relative error, and not by --metric. Leave one out.")
         if self.max_error is not None and not self.max_error > 0:
             raise BadInput(f"--max-error must be above 0, not {self.max_error}.")
 
@@ -103,7 +113,8 @@ class Options:
 
     @property
     def target_spec(self) -> Target:
-        return PORTABLE if self.precision_spec.computes_fp16 else TARGETS[self.target]
+        target = PORTABLE if self.precision_spec.computes_fp16 else TARGETS[self.target]
+        return target if target.provider == self.provider else replace(target, provider=self.provider)
 
     @property
     def timing_decides(self) -> bool:

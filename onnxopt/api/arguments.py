@@ -23,6 +23,7 @@ from onnxopt.recorder.identity import fingerprint
 from onnxopt.recorder.store import WORKLOAD
 from onnxopt.rewrite import Rule
 from onnxopt.runtime.process import RunFailed, Runtime
+from onnxopt.target import CPU_PROVIDER
 from onnxopt.text import some
 
 ModelLike: TypeAlias = StrPath | onnx.ModelProto
@@ -60,14 +61,25 @@ def open_job(
     model: ModelLike, options: Options, custom_ops: Paths, progress: Progress, rules: Sequence[Rule] = ()
 ) -> Iterator[Job]:
     source, libraries = source_of(model), paths_of(custom_ops)
-    with (
-        Runtime([str(path.absolute()) for path in libraries]) as runtime,
-        tempfile.TemporaryDirectory(prefix="onnxopt-") as scratch,
-    ):
+    with contextlib.ExitStack() as stack:
+        runtime = stack.enter_context(Runtime([str(path.absolute()) for path in libraries]))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxopt-")))
         runtime.start()  # It imports ONNX Runtime while the model is being read.
         if libraries:
             _check_libraries(runtime, libraries)
-        yield Job(source, _with_own_samples(options, source), rules, runtime, Path(scratch), progress)
+        job = Job(source, _with_own_samples(options, source), rules, runtime, scratch, progress)
+        if (provider := options.target_spec.provider) != CPU_PROVIDER:
+            job.provider = stack.enter_context(Runtime(runtime.libraries, provider))
+            _check_provider(job.provider)
+        yield job
+
+
+def _check_provider(runtime: Runtime) -> None:
+    if runtime.provider not in (available := runtime.call("providers")):
+        raise BadInput(
+            f"The installed ONNX Runtime has no provider {runtime.provider!r}, only {', '.join(available)}. "
+            "Install a build that has it in place of onnxruntime, such as onnxruntime-gpu for CUDA."
+        )
 
 
 def _with_own_samples(options: Options, source: Source) -> Options:

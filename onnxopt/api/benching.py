@@ -17,6 +17,7 @@ from onnxopt.api.arguments import (
     source_of,
     trials_of,
 )
+from onnxopt.check.provider import placement
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.source import Source
 from onnxopt.inputs.feeds import Trial
@@ -25,11 +26,11 @@ from onnxopt.job import Job, Progress
 from onnxopt.options import Options
 from onnxopt.report.data import Environment, by_op
 from onnxopt.report.document import Document
-from onnxopt.runtime import profile as profiler
 from onnxopt.runtime.loading import runnable
-from onnxopt.runtime.memory import peak_megabytes
 from onnxopt.runtime.process import RunFailed
-from onnxopt.runtime.timing import SESSIONS, Estimate, outcome, race
+from onnxopt.runtime.profile import NodeTime
+from onnxopt.runtime.timing import SESSIONS, Estimate, outcome
+from onnxopt.target import CPU_PROVIDER
 
 _ROUNDS = (7, 100_000)
 
@@ -46,7 +47,9 @@ class Entry:
     peak_mb: float | None
     # Milliseconds, the costliest first, if a profile was asked for.
     ops: dict[str, float]
-    nodes: list[profiler.NodeTime]
+    nodes: list[NodeTime]
+    # What another provider than the CPU's leaves to the CPU.
+    notes: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +64,7 @@ def bench(
     samples: Samples = (),
     shapes: GivenShapes | None = None,
     threads: int | None = None,
+    provider: str = CPU_PROVIDER,
     seconds: float = 3.0,
     profile: bool = False,
     custom_ops: Paths = (),
@@ -71,17 +75,20 @@ def bench(
         raise BadInput("Give at least one model to time.")
     if not 0 < seconds < math.inf:
         raise BadInput(f"--seconds takes a number above 0, not {seconds}.")
-    options = Options(samples=samples, shapes=shapes or {}, threads=threads)
+    options = Options(
+        samples=samples, shapes=shapes or {}, threads=threads, target="portable", provider=provider
+    )
     with open_job(models[0], options, custom_ops, progress) as job:
         trials = [(source, _trial_for(job, source)) for source in (job.source, *map(source_of, models[1:]))]
         entrants = [(runnable(source), trial.feed) for source, trial in trials]
-        threads = job.options.threads
+        environment = Environment.here(job.timer.runtime, job.options.threads)
         progress("Timing")
         try:
-            times = race(job.runtime, entrants, threads, seconds=seconds, rounds=_ROUNDS, sessions=SESSIONS)
+            notes = [placement(job.provider, each, t.feed) if job.provider else [] for each, t in trials]
+            times = job.timer.race(entrants, seconds=seconds, rounds=_ROUNDS, sessions=SESSIONS)
             progress("Measuring memory")
-            peaks = [peak_megabytes(*entrant, threads, job.runtime.libraries) for entrant in entrants]
-            profiles = [profiler.profile(job.runtime, *each, threads) if profile else [] for each in entrants]
+            peaks = [job.timer.peak_megabytes(entrant) for entrant in entrants]
+            profiles = [job.timer.profile(each) if profile else [] for each in entrants]
         except RunFailed as failure:
             raise BadInput(f"The timing failed: {failure}. Try each model on its own.") from None
     entries = [
@@ -95,10 +102,11 @@ def bench(
             peaks[index] or None,
             by_op(profiles[index]),
             sorted(profiles[index], key=lambda node: -node.milliseconds),
+            notes[index],
         )
         for index, (source, trial) in enumerate(trials)
     ]
-    return Benchmark(environment=Environment.here(threads), rounds=len(times.rounds), models=entries)
+    return Benchmark(environment=environment, rounds=len(times.rounds), models=entries)
 
 
 def _trial_for(job: Job, source: Source) -> Trial:

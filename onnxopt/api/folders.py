@@ -19,10 +19,11 @@ from onnxopt.inputs.recorded import samples_of
 from onnxopt.job import Progress
 from onnxopt.options import Options, StrPath
 from onnxopt.recorder.identity import fingerprint
-from onnxopt.report.data import Report
 from onnxopt.report.document import Document
 from onnxopt.report.files import check_report_path
+from onnxopt.report.public import Report
 from onnxopt.rules import catalog, select
+from onnxopt.rules.loading import RuleSources, custom_rules
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ def optimize_folder(
     min_speedup: float | None = None,
     dry_run: bool = False,
     custom_ops: Paths = (),
+    rules: RuleSources = (),
     progress: Progress = silently,
     **keywords: Any,
 ) -> FolderReport:
@@ -69,7 +71,8 @@ def optimize_folder(
     options, report_files = options_of(keywords), paths_of(reports)
     # What is wrong for every model is reported once, before anything is written.
     check_gate(min_speedup, options)
-    select(catalog(), options.only, options.skip)
+    own_rules = custom_rules(rules)
+    select([*own_rules, *catalog()], options.only, options.skip)
     for path in (
         each for each in (*options.samples, *paths_of(custom_ops)) if isinstance(each, str | os.PathLike)
     ):
@@ -80,7 +83,7 @@ def optimize_folder(
     tree = Folder(Path(folder), None if output is None or dry_run else Path(output))
     _check_input_names(tree, options)
     fingerprints = {model: _fingerprint(tree.root / model) for model in tree.models}
-    keywords |= {"profile": profile, "min_speedup": min_speedup, "custom_ops": custom_ops}
+    keywords |= {"profile": profile, "min_speedup": min_speedup, "custom_ops": custom_ops, "rules": own_rules}
     entries = []
     for number, model in enumerate(tree.models, start=1):
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from onnxopt.errors import CheckFailed
 from onnxopt.report import words
-from onnxopt.report.data import Gate, Report, Timing
+from onnxopt.report.data import Gate, Timing
+from onnxopt.report.public import Report
 from onnxopt.runtime.timing import NOISE, Race
 
 # Each in fresh sessions, whose memory lies elsewhere.

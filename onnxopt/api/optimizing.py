@@ -18,6 +18,7 @@ from onnxopt.api.gate import GateFailed, judge
 from onnxopt.engine.before_after import BeforeAfter
 from onnxopt.engine.pipeline import Pipeline
 from onnxopt.engine.proof import Proof
+from onnxopt.engine.provider import with_provider_check
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.formats import file_format
 from onnxopt.graph.io.publish import check_writable
@@ -27,10 +28,13 @@ from onnxopt.graph.model import Model
 from onnxopt.job import Job, Progress
 from onnxopt.options import Options, StrPath
 from onnxopt.report.compatibility import oldest_runtime
-from onnxopt.report.data import Environment, Report, Summary
+from onnxopt.report.data import Environment, Summary
 from onnxopt.report.files import check_report_path, write_report
 from onnxopt.report.hints import hints
+from onnxopt.report.public import Report
+from onnxopt.rewrite.supervision import Endless
 from onnxopt.rules import catalog, select
+from onnxopt.rules.loading import RuleSources, custom_rules
 from onnxopt.runtime.support import require_supported
 from onnxopt.search.variants import Variant
 
@@ -62,6 +66,7 @@ def optimize(
     min_speedup: float | None = None,
     dry_run: bool = False,
     custom_ops: Paths = (),
+    rules: RuleSources = (),
     progress: Progress = silently,
     **options: Any,
 ) -> Result:
@@ -71,14 +76,14 @@ def optimize(
     Raises BadInput or CheckFailed, and then writes no model.
     """
     started, settings, report_files = time.perf_counter(), options_of(options), paths_of(reports)
-    rules = select(catalog(), settings.only, settings.skip)
+    chosen = select([*custom_rules(rules), *catalog()], settings.only, settings.skip)
     if isinstance(model, str | os.PathLike) and Path(model).is_dir():
         raise BadInput(f"{model} is a folder. Give one model, or call onnxopt.optimize_folder.")
     destination = None if output is None or dry_run else Path(output)
     check_gate(min_speedup, settings)
     if destination is not None:
         check_writable(destination)
-    with open_job(model, settings, custom_ops, progress, rules) as job:
+    with open_job(model, settings, custom_ops, progress, chosen) as job:
         _check_files(job, output, report_files)
         attempt, report = prove(job)
         both = BeforeAfter(job, attempt)
@@ -110,6 +115,15 @@ def optimize(
 
 def prove(job: Job) -> tuple[Variant, Report]:
     """The result, and the report as far as it can be told before anything is written."""
+    try:
+        return _prove_once(job)
+    except Endless as endless:
+        job.rules = [rule for rule in job.rules if rule.name != endless.fault.rule]
+        attempt, report = prove(job)
+        return attempt, replace(report, faults=[endless.fault, *report.faults])
+
+
+def _prove_once(job: Job) -> tuple[Variant, Report]:
     options = job.options
     job.progress("Loading")
     proof = Proof(Pipeline(job))  # It refuses a bad plan before any work is done.
@@ -129,17 +143,17 @@ def prove(job: Job) -> tuple[Variant, Report]:
         exact=is_exact,
         max_error=None if is_exact else options.error_budget or None,
         oldest_onnxruntime=oldest_runtime(attempt.model),
-        environment=Environment.here(options.threads),
+        environment=Environment.here(job.timer.runtime, options.threads),
         before=before,
         after=Summary.of(attempt.model, 0),
-        check=check,
+        check=with_provider_check(job, attempt, check),
         timing=timing,
         hints=hints(attempt.model, options, timing),
         rollbacks=proof.rollbacks,
         faults=list(attempt.journal.faults.values()),
         findings=list(attempt.journal.findings.values()),
         tuning=proof.pipeline.tuning,
-        rewrites=attempt.journal.rewrites,
+        rewrites=attempt.journal.entries,
         declined=attempt.journal.standing_refusals(attempt.model),
     )
 

@@ -20,6 +20,7 @@ from onnxopt.api.arguments import (
 )
 from onnxopt.check.compare import Budget, Difference, Scale, Tolerance
 from onnxopt.check.divergence import Divergence, first_divergence
+from onnxopt.check.provider import check_on_provider
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.load import load
 from onnxopt.graph.model import Model
@@ -28,6 +29,7 @@ from onnxopt.job import Progress
 from onnxopt.options import Options
 from onnxopt.report.data import Check
 from onnxopt.report.document import Document
+from onnxopt.target import CPU_PROVIDER
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,12 +58,14 @@ def verify(
     rtol: float | None = None,
     atol: float | None = None,
     max_error: float | None = None,
+    provider: str = CPU_PROVIDER,
     custom_ops: Paths = (),
     progress: Progress = silently,
 ) -> Verification:
     """Check that `b` gives the outputs of `a`, on inputs that `a` accepts. A mismatch raises nothing."""
     tolerance, other = _tolerance(rtol, atol, max_error), source_of(b)
-    with open_job(a, Options(samples=samples, shapes=shapes or {}), custom_ops, progress) as job:
+    options = Options(samples=samples, shapes=shapes or {}, target="portable", provider=provider)
+    with open_job(a, options, custom_ops, progress) as job:
         progress("Loading")
         models = job.load(), load(other)
         result = Verification(a=job.source.label, b=other.label, outcome="different")
@@ -83,6 +87,12 @@ def verify(
             return replace(result, outcome="undecided", problem=verdict.excuse)
         if verdict.problem is None:
             check = Check.of(verdict)
+            if job.provider is not None:
+                progress(f"Checking on {provider}")
+                there = check_on_provider(job.provider, reference, job.source, other, tolerance)
+                if there.problem is not None:
+                    return replace(result, problem=there.problem)
+                check.notes.extend(there.notes)
             if frozen:
                 check.notes.append(f"A lets a caller override {len(frozen)} of the weights, and B does not.")
             return replace(result, outcome="same", check=check)

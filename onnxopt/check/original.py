@@ -96,7 +96,11 @@ class Original:
 
     def outputs_of(self, trial: Trial) -> Feed:
         """The trial's outputs and probes, as a result should give them."""
-        return self._adapter.outputs(trial.outputs)
+        return self.adapted(trial.outputs)
+
+    def adapted(self, outputs: Feed) -> Feed:
+        """Outputs of the original, as a result should give them."""
+        return self._adapter.outputs(outputs)
 
     def probes_for(self, model: Model, deciding: Collection[str] = ()) -> Probes:
         """Those probes of another model that can be compared with the original's."""

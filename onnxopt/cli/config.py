@@ -12,7 +12,7 @@ from onnxopt.errors import BadInput, unknown_name
 from onnxopt.text import printable
 
 # The table itself is for `optimize`. These keys say how the model is run, so they serve every command.
-_SHARED = ("sample", "shape", "threads", "custom-ops")
+_SHARED = ("sample", "shape", "threads", "provider", "custom-ops")
 _RUNS_CODE = ("custom-ops", "metric", "rules")
 _REFUSED, USED = "onnxopt.config.refused", "onnxopt.config.used"
 

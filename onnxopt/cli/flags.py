@@ -93,6 +93,12 @@ inputs = together(
 threads = click.option(
     "--threads", type=int, metavar="N", help="Threads to measure with.  [default: ONNX Runtime's own]"
 )
+provider = click.option(
+    "--provider",
+    metavar="NAME",
+    default=Options.provider,
+    help="Check and time on this execution provider, such as CUDAExecutionProvider.",
+)
 target = click.option(
     "--target",
     type=click.Choice(get_args(TargetName)),

@@ -30,6 +30,7 @@ _HEADINGS = {
 @click.argument("destination", metavar="[OUT]", type=flags.PATH, required=False)
 @flags.inputs
 @flags.threads
+@flags.provider
 @flags.target
 @click.option(
     "--only",
@@ -44,6 +45,9 @@ _HEADINGS = {
     multiple=True,
     shell_complete=flags.complete_rule,
     help="Leave out this rule or family.",
+)
+@click.option(
+    "--rules", metavar="MODULE", multiple=True, help="Rules of your own: a .py file, or a module's name."
 )
 @click.option(
     "--keep", metavar="VALUE", multiple=True, help="An inner value that must survive under its name."

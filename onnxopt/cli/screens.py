@@ -116,6 +116,7 @@ def benchmark(result: Benchmark, verbose: bool) -> RenderableType:
             for each in result.models
             if each.shapes != first.shapes
         ),
+        *(plain(f"{each.model}: {note}", "yellow") for each in result.models for note in each.notes),
         *_tables([profile for each in result.models for profile in _profiles(each)], verbose),
     )
 

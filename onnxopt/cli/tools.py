@@ -17,6 +17,7 @@ from onnxopt.cli.output import Output, fail, print_screen
 @click.argument("a", type=flags.PATH)
 @click.argument("b", type=flags.PATH)
 @flags.inputs
+@flags.provider
 @click.option("--rtol", type=float, metavar="R", help="Allow each element to be off by this share of A's.")
 @click.option("--atol", type=float, metavar="D", help="Allow each element to be off by this much more.")
 @click.option("--max-error", type=float, metavar="E", help="Allow each output this relative L2 error.")
@@ -41,6 +42,7 @@ def verify(a: Path, b: Path, **options: Any) -> None:
 @click.argument("models", metavar="A [B ...]", type=flags.PATH, nargs=-1, required=True)
 @flags.inputs
 @flags.threads
+@flags.provider
 @click.option(
     "--seconds", type=float, metavar="S", default=3.0, show_default=True, help="Time to spend timing."
 )

@@ -18,9 +18,11 @@ from onnxopt.graph.nodes import kind
 from onnxopt.inputs.sizes import Shapes
 from onnxopt.report.document import Document
 from onnxopt.rewrite.journal import Finding, Refusal, Rewrite
+from onnxopt.runtime.process import Runtime
 from onnxopt.runtime.profile import NodeTime
 from onnxopt.runtime.timing import Estimate, Race, outcome
 from onnxopt.search.plan import Plan
+from onnxopt.target import CPU_PROVIDER
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,12 @@ class Environment:
     cores: int | None
     # None stands for ONNX Runtime's own choice.
     threads: int | None
+    provider: str = CPU_PROVIDER
 
     @classmethod
-    def here(cls, threads: int | None) -> Environment:
-        return cls(
-            metadata.version("onnxopt"), metadata.version("onnxruntime"), _cpu(), os.cpu_count(), threads
-        )
+    def here(cls, runtime: Runtime, threads: int | None) -> Environment:
+        version = runtime.call("version")
+        return cls(metadata.version("onnxopt"), version, _cpu(), os.cpu_count(), threads, runtime.provider)
 
 
 def _cpu() -> str:
@@ -152,7 +154,7 @@ class Rollback:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report(Document):
+class ReportData(Document):
     input: str | None
     output: str | None = None
     written: bool = False
@@ -178,15 +180,3 @@ class Report(Document):
     tuning: Plan | None
     rewrites: list[Rewrite]
     declined: list[Refusal]
-
-    # The views import this module, and each brings a library that the others do not need.
-
-    def to_markdown(self) -> str:
-        from onnxopt.report import markdown
-
-        return markdown.render(self)
-
-    def to_html(self) -> str:
-        from onnxopt.report import html
-
-        return html.render(self)

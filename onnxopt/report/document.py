@@ -47,6 +47,10 @@ def as_json(item: Any) -> Any:
     return str(item)
 
 
+def _has_default(field: dataclasses.Field[Any]) -> bool:
+    return field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
+
+
 def json_schema(document: type[Document]) -> dict[str, Any]:
     definitions: dict[str, Any] = {}
 
@@ -54,7 +58,9 @@ def json_schema(document: type[Document]) -> dict[str, Any]:
         origin, arguments = get_origin(hint), get_args(hint)
         if isinstance(hint, type) and dataclasses.is_dataclass(hint):
             fields = {name: describe(each) for name, each in get_type_hints(hint).items()}
-            definitions[hint.__name__] = {"type": "object", "properties": fields, "required": list(fields)}
+            # A field with a default may be newer than a stored document.
+            required = [each.name for each in dataclasses.fields(hint) if not _has_default(each)]
+            definitions[hint.__name__] = {"type": "object", "properties": fields, "required": required}
             return {"$ref": f"#/$defs/{hint.__name__}"}
         if origin in (Union, types.UnionType):
             return {"anyOf": [describe(each) for each in arguments]}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.publish import check_writable, publish_text
-from onnxopt.report.data import Report
+from onnxopt.report.public import Report
 
 _VIEWS = {".json": Report.to_json, ".md": Report.to_markdown, ".html": Report.to_html}
 

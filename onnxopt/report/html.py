@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from onnxopt.report import tables, words
-from onnxopt.report.data import Report
+from onnxopt.report.data import ReportData
 from onnxopt.rewrite.journal import NodeRecord
 from onnxopt.rules import catalog
 
@@ -19,7 +19,7 @@ _MOST_OPS = 8
 _MOST_DRAWN = 24
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("onnxopt.report"),
         autoescape=True,
@@ -40,7 +40,7 @@ def render(report: Report) -> str:
     )
 
 
-def _op_times(report: Report) -> list[tuple[str, float, float]]:
+def _op_times(report: ReportData) -> list[tuple[str, float, float]]:
     times = tables.side_by_side(report.profile.before, report.profile.after) if report.profile else []
     if len(rest := times[_MOST_OPS:]) > 1:
         times[_MOST_OPS:] = [
@@ -49,7 +49,7 @@ def _op_times(report: Report) -> list[tuple[str, float, float]]:
     return times
 
 
-def _groups(report: Report) -> list[dict[str, Any]]:
+def _groups(report: ReportData) -> list[dict[str, Any]]:
     rewrites = defaultdict(list)
     for each in report.rewrites:
         place = each.id.partition("@")[2]
@@ -93,7 +93,7 @@ def _axis_end(largest: float) -> float:
     return next(end for step in (1.5, 2, 2.5, 5, 10, 15) if (end := 4 * step * unit) > largest)
 
 
-def _curve(report: Report) -> _Curve | None:
+def _curve(report: ReportData) -> _Curve | None:
     for finding in report.findings:
         if finding.topic == "int8 curve":
             points = [(point["error"], point["speedup"]) for point in finding.data.get("points", ())]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from onnxopt.report import tables, words
-from onnxopt.report.data import Report
+from onnxopt.report.data import ReportData
 from onnxopt.text import counted, printable, shortened
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -20,7 +20,7 @@ _MENTION = re.compile(r"(?<=[@#])(?=\w)")
 _LIST_MARKER = re.compile(r"^(\s*\d*)([-+.)])")
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     notes = [*words.warnings(report), *words.notes(report)]
     blocks = [
         f"### {_text(words.subject(report))}: {words.verdict(report)}",

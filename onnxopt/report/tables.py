@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxopt.report import words
-from onnxopt.report.data import Report
+from onnxopt.report.data import ReportData
 from onnxopt.rewrite.journal import Finding
 from onnxopt.search.plan import ORIGINAL, Decision
 from onnxopt.text import some
@@ -27,13 +27,13 @@ class Table:
         return bool(self.rows)
 
 
-def details(report: Report) -> list[Table]:
+def details(report: ReportData) -> list[Table]:
     ops = op_counts(report.before.ops, report.after.ops)
     every = (rules(report), op_times(report), decisions(report), *findings(report), declined(report), ops)
     return [table for table in every if table]
 
 
-def rules(report: Report) -> Table:
+def rules(report: ReportData) -> Table:
     counts: Counter[str] = Counter()
     gains: Counter[str] = Counter()
     for rewrite in report.rewrites:
@@ -54,7 +54,7 @@ def op_counts(before: Mapping[str, int], after: Mapping[str, int]) -> Table:
     return Table("Op counts that changed", ("op", "before", "after", "change"), rows, right=(1, 2, 3))
 
 
-def op_times(report: Report) -> Table:
+def op_times(report: ReportData) -> Table:
     times = side_by_side(report.profile.before, report.profile.after) if report.profile else []
     return Table(
         "Time by op type",
@@ -65,7 +65,7 @@ def op_times(report: Report) -> Table:
     )
 
 
-def decisions(report: Report) -> Table:
+def decisions(report: ReportData) -> Table:
     every = report.tuning.decisions if report.tuning else []
     ordered = sorted(every, key=lambda each: (each.chosen is None, -each.milliseconds.get(ORIGINAL, 0)))
     return Table(
@@ -85,7 +85,7 @@ def _candidates(decision: Decision) -> str:
     return "; ".join(f"{name or 'applied'}: {words.number(ms)}" for ms, name in timed)
 
 
-def findings(report: Report) -> list[Table]:
+def findings(report: ReportData) -> list[Table]:
     topics: dict[str, list[Finding]] = defaultdict(list)
     for finding in report.findings:
         topics[finding.topic].append(finding)
@@ -95,7 +95,7 @@ def findings(report: Report) -> list[Table]:
     ]
 
 
-def declined(report: Report) -> Table:
+def declined(report: ReportData) -> Table:
     places: dict[tuple[str, str], list[str]] = defaultdict(list)
     for refusal in report.declined:
         places[refusal.rule, refusal.reason].append(refusal.node)

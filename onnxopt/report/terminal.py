@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from onnxopt.report import tables, words
-from onnxopt.report.data import Report
+from onnxopt.report.data import ReportData
 from onnxopt.text import printable, shortened
 
 STYLES = {"good": "bold green", "bad": "bold red", "neutral": "bold"}
@@ -44,7 +44,7 @@ def table(content: tables.Table, most: int | None = None) -> RenderableType:
     return Group(*header, grid, *footer)
 
 
-def render(report: Report, *, verbose: bool = False) -> RenderableType:
+def render(report: ReportData, *, verbose: bool = False) -> RenderableType:
     counts = dict(Counter(rewrite.rule for rewrite in report.rewrites).most_common())
     rows: dict[str, str | list[str]] = {
         "rewrites": words.tally(counts, _MOST_RULES) or "none",

@@ -8,8 +8,9 @@ from typing import Literal
 
 from onnxopt.inputs.sizes import Shapes
 from onnxopt.report.compatibility import NEWEST, OLDEST
-from onnxopt.report.data import Check, Environment, Report
+from onnxopt.report.data import Check, Environment, ReportData
 from onnxopt.runtime.timing import Estimate, outcome
+from onnxopt.target import CPU_PROVIDER
 from onnxopt.text import counted, some
 
 _MOST_LINES = 6
@@ -42,7 +43,8 @@ def shapes(sizes: Shapes, most: int = 3) -> str:
 
 def machine(environment: Environment) -> str:
     threads = "default threads" if environment.threads is None else counted(environment.threads, "thread")
-    return f"{environment.cpu}, {threads}, ONNX Runtime {environment.onnxruntime}"
+    provider = "" if environment.provider == CPU_PROVIDER else f" with {environment.provider}"
+    return f"{environment.cpu}, {threads}, ONNX Runtime {environment.onnxruntime}{provider}"
 
 
 def loads_in(oldest: str | None) -> str:
@@ -79,11 +81,11 @@ def checked(check: Check, max_error: float | None = None) -> str:
     return f"end to end on {inputs} input{'s' * (len(check.inputs) > 1)} of {sizes}; {error}{budget}"
 
 
-def subject(report: Report) -> str:
+def subject(report: ReportData) -> str:
     return (report.output if report.written else None) or report.input or "the model"
 
 
-def verdict(report: Report) -> str:
+def verdict(report: ReportData) -> str:
     proof = {
         "end to end": "same outputs" if report.exact else "outputs within the error budget",
         "by region": "checked by region" if report.exact else "error of the narrowed numbers not measured",
@@ -92,17 +94,19 @@ def verdict(report: Report) -> str:
     if report.check.method == "by region" and report.exact and not report.check.regions_checked:
         proof = "not verified"
     timed = "not timed" if report.timing is None else speed(report.timing.speedup)
+    if report.precision != "fp32" and report.tuning is not None and not report.tuning.converted:
+        timed = f"nothing converted to {report.precision}; {timed}"
     return f"{timed}, {proof}" + ("" if report.written else "; nothing written")
 
 
-def mood(report: Report) -> Literal["good", "bad", "neutral"]:
+def mood(report: ReportData) -> Literal["good", "bad", "neutral"]:
     result = report.timing and report.timing.outcome
     if result == "slower" or (report.gate is not None and not report.gate.passed):
         return "bad"
     return "good" if result == "faster" else "neutral"
 
 
-def facts(report: Report) -> dict[str, str]:
+def facts(report: ReportData) -> dict[str, str]:
     found = {
         "nodes": f"{report.before.nodes:,} -> {report.after.nodes:,}",
         "size": f"{scaled(report.before.bytes, 'B')} -> {scaled(report.after.bytes, 'B')}",
@@ -126,7 +130,7 @@ def facts(report: Report) -> dict[str, str]:
     return found | {"loads in": loads_in(report.oldest_onnxruntime)}
 
 
-def warnings(report: Report) -> list[str]:
+def warnings(report: ReportData) -> list[str]:
     lines = [f"Rolled back {r.rule if r.whole_rule else r.id}: {r.reason}" for r in report.rollbacks]
     lines += [
         f"The rule {f.rule} failed at {f.node} and was skipped there: {f.reason}" for f in report.faults
@@ -134,11 +138,11 @@ def warnings(report: Report) -> list[str]:
     return _first(lines, "warning")
 
 
-def notes(report: Report) -> list[str]:
+def notes(report: ReportData) -> list[str]:
     return [*observations(report), *report.hints]
 
 
-def observations(report: Report) -> list[str]:
+def observations(report: ReportData) -> list[str]:
     """What the check, the rules and the timing found worth telling."""
     findings = [finding.text for finding in report.findings if finding.is_headline]
     if report.timing is not None and report.timing.disturbed:

@@ -19,9 +19,10 @@ from onnxopt.rules import catalog
 
 # A rule, or a module with rules in it: the module itself, its name, or the path of its .py file.
 RuleSource: TypeAlias = Rule | ModuleType | str | os.PathLike[str]
+RuleSources: TypeAlias = RuleSource | Iterable[RuleSource]
 
 
-def custom_rules(given: RuleSource | Iterable[RuleSource]) -> list[Rule]:
+def custom_rules(given: RuleSources) -> list[Rule]:
     """The user's rules in the order given, ready to run before the built-in ones. Raises BadInput."""
     sources = [given] if isinstance(given, str | ModuleType) or not isinstance(given, Iterable) else given
     built_in = catalog()

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from onnxopt.runtime.process import Feed, Runnable, Runtime
 
 
-def peak_megabytes(model: Runnable, feed: Feed, threads: int | None, libraries: Sequence[str] = ()) -> float:
+def peak_megabytes(like: Runtime, model: Runnable, feed: Feed, threads: int | None) -> float:
     """The peak of a fresh process, less what the runtime takes with no model. On Windows it is 0."""
-    with Runtime(libraries) as runtime:
+    with Runtime(like.libraries, like.provider) as runtime:
         idle: int = runtime.call("peak_bytes")
         with runtime.session(model, optimized=True, threads=threads) as session:
             # The second run allocates the planned block, beside what the first left in the arena.

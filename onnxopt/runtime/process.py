@@ -17,6 +17,7 @@ from subprocess import DEVNULL, PIPE
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from onnxopt.recorder.settings import VARIABLE as RECORDING
+from onnxopt.target import CPU_PROVIDER
 
 if TYPE_CHECKING:
     import onnx
@@ -75,8 +76,8 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 class Runtime:
     """Starts its process on first use, and again after a crash."""
 
-    def __init__(self, custom_op_libraries: Sequence[str] = ()) -> None:
-        self.libraries = list(custom_op_libraries)
+    def __init__(self, custom_op_libraries: Sequence[str] = (), provider: str = CPU_PROVIDER) -> None:
+        self.libraries, self.provider = list(custom_op_libraries), provider
         self._process: subprocess.Popen[bytes] | None = None
         self._keys = itertools.count()
         self.loaded: set[int] = set()
@@ -188,6 +189,7 @@ class Session:
                 self.threads,
                 self.runtime.libraries,
                 self.profile and str(self.profile),
+                self.runtime.provider,
             )
             self.load_seconds = self.runtime.call("load", self.key, *where, *settings, timeout=LOAD_SECONDS)
             self.runtime.loaded.add(self.key)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxopt.runtime.process import LOAD_SECONDS, Feed, Runnable, Runtime
+from onnxopt.target import CPU_PROVIDER
 
 _SUFFIX = "_kernel_time"
 _WARM_UP_RUNS = 2
@@ -23,6 +24,7 @@ class NodeTime:
     op: str
     milliseconds: float
     input_shapes: list[list[int]]
+    provider: str = CPU_PROVIDER
 
 
 def profile(
@@ -49,6 +51,7 @@ def profile(
             details[name]["op_name"],
             statistics.median(each[_WARM_UP_RUNS:]),
             [shape for typed in details[name].get("input_type_shape", ()) for shape in typed.values()],
+            details[name]["provider"],
         )
         for name, each in times.items()
     ]

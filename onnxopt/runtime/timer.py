@@ -59,7 +59,7 @@ class Timer:
         return profile(self.runtime, *entrant, self.threads, runs)
 
     def peak_megabytes(self, entrant: Entrant) -> float:
-        return peak_megabytes(*entrant, self.threads, self.runtime.libraries)
+        return peak_megabytes(self.runtime, *entrant, self.threads)
 
 
 def region_entrant(

@@ -38,6 +38,7 @@ def load(
     threads: int | None,
     libraries: Sequence[str],
     profile: str | None,
+    provider: str,
 ) -> float:
     """Open a session, and return the seconds that took."""
     options = ort.SessionOptions()
@@ -54,8 +55,20 @@ def load(
     # An idle session's threads would otherwise spin on the cores that the next one is timed on.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     start = time.perf_counter()
-    _sessions[key] = ort.InferenceSession(model, options, [_CPU], enable_fallback=0)
+    session = ort.InferenceSession(model, options, [provider], enable_fallback=0)
+    # A provider whose libraries do not load is dropped with no more than a line in the log.
+    if provider not in session.get_providers():
+        raise RuntimeError(f"{provider} did not start. A library or a device that it needs may be missing")
+    _sessions[key] = session
     return time.perf_counter() - start
+
+
+def version() -> str:
+    return str(ort.__version__)
+
+
+def providers() -> list[str]:
+    return list(ort.get_available_providers())
 
 
 def unload(key: int) -> None:

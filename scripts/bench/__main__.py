@@ -8,6 +8,7 @@ import click
 from rich.console import Console
 
 from onnxopt.report.data import Environment
+from onnxopt.runtime.process import Runtime
 from scripts.bench.contest import contest
 from scripts.bench.isolation import Failure
 from scripts.bench.suites import SUITES, Settings, Suite
@@ -78,7 +79,8 @@ def _with_only(tools: tuple[str, ...], suite: Suite) -> Suite:
 
 def _heading(suite_name: str, settings: Settings) -> str:
     """What the figures hold for."""
-    here = Environment.here(settings.threads)
+    with Runtime() as runtime:
+        here = Environment.here(runtime, settings.threads)
     facts = [
         f"Suite {suite_name}",
         f"ONNX Runtime {here.onnxruntime}",

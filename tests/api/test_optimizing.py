@@ -56,3 +56,24 @@ def test_a_model_that_cannot_be_timed_fails_the_gate():
     with pytest.raises(onnxopt.GateFailed, match="--custom-ops") as failure:
         onnxopt.optimize(CUSTOM, tune=0, min_speedup=0.01)
     assert failure.value.report.check.method == "by region"
+
+
+def test_a_rule_without_an_end_is_dropped_and_the_others_still_run():
+    @rule(op("Sin", "x"))
+    def sine_again(g, x):
+        return g.replace(g.op("Sin", g.op("Neg", g.op("Neg", x))))
+
+    @rule(op("Abs", op("Neg", "x")))
+    def abs_of_negation(g, x):
+        return g.replace(g.op("Abs", x))
+
+    proto = model("(float[2] x) => (float[2] y) { s = Sin(x)  n = Neg(s)  y = Abs(n) }")
+    report = onnxopt.optimize(proto, rules=[sine_again, abs_of_negation], tune=0).report
+    assert [fault.rule for fault in report.faults] == ["sine_again"]
+    assert [rewrite.rule for rewrite in report.rewrites] == ["abs_of_negation"]
+
+
+def test_conversions_are_among_the_rewrites():
+    proto = model("(float[2] x) => (float[2] y) { y = Sin(x) }")
+    report = onnxopt.optimize(proto, io_precision="fp16", tune=0).report
+    assert "io_precision" in {rewrite.rule for rewrite in report.rewrites}

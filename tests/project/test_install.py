@@ -41,5 +41,7 @@ def test_an_install_from_git_runs_outside_the_checkout(tmp_path):
     assert where.startswith(str(site))
     assert "fold_batchnorm" in (tmp_path / "r.html").read_text(encoding="utf-8")
     schema = json.loads((site / "onnxopt/report/schema.json").read_text())
-    assert schema["$defs"]["Report"]["required"] == list(json.loads((tmp_path / "r.json").read_text()))
+    assert list(schema["$defs"]["Report"]["properties"]) == list(
+        json.loads((tmp_path / "r.json").read_text())
+    )
     assert (site / "onnxopt/py.typed").exists()

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from onnxopt import Report
 from onnxopt.report.data import (
     Check,
     CheckedInput,
@@ -9,7 +10,6 @@ from onnxopt.report.data import (
     Gate,
     Memory,
     Profile,
-    Report,
     Rollback,
     Summary,
     Timing,

@@ -6,12 +6,13 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
+from onnxopt import Report
 from onnxopt.graph.io.load import load
 from onnxopt.graph.io.source import Source
 from onnxopt.options import Options
 from onnxopt.report import terminal, words
 from onnxopt.report.compatibility import oldest_runtime
-from onnxopt.report.data import Check, Report, by_op
+from onnxopt.report.data import Check, by_op
 from onnxopt.report.document import json_schema
 from onnxopt.report.hints import hints
 from onnxopt.rewrite.journal import Finding
