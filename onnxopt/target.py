@@ -20,6 +20,8 @@ class Stage(enum.Enum):
     CONVERT = enum.auto()
     # ONNX Runtime's fused ops, which no other rule can see into.
     FUSE = enum.auto()
+    # Forms that ONNX Runtime needs and that other rules would undo. No rule runs after these.
+    FINISH = enum.auto()
 
 
 CPU_PROVIDER = "CPUExecutionProvider"

@@ -69,6 +69,8 @@ class Pipeline:
             plan = replace(plan, decisions=self._tuner.choose(driver))
         if target.runs(Stage.FUSE):
             fuse(driver)
+        if target.runs(Stage.FINISH):
+            driver.run(Stage.FINISH)
         if limit is None:
             self._carried_out = plan
             if self._stored is not None:

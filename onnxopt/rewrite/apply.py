@@ -95,7 +95,9 @@ def _name_bodies(model: Model, added: list[Node], dead: list[Node]) -> None:
     """What new subgraphs hold keeps its name only if that is unused, or comes free with the patch."""
     if not (new := _held(added)):
         return
-    free = {(isinstance(item, Node), item.name) for item in _held(dead)}
+    taken = {node.name for node in added}
+    moved = (node for node in dead if node.name not in taken)
+    free = {(isinstance(item, Node), item.name) for item in (*_held(dead), *moved)}
     for item in new:
         if (key := (isinstance(item, Node), item.name)) in free:
             free.remove(key)

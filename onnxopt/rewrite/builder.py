@@ -63,6 +63,11 @@ class Builder:
         return self.model.opset
 
     @property
+    def nodes(self) -> Sequence[Node]:
+        """The nodes that have been made so far, in order."""
+        return self._nodes
+
+    @property
     def target(self) -> Target:
         return self.options.target_spec
 

@@ -26,7 +26,7 @@ ORDER = {
     ),
     "batch": ("bags", "meet", "sink"),
     "blocked": ("repairs",),
-    "control": ("inlining", "ranks", "sequences", "subgraphs"),
+    "control": ("inlining", "ranks", "sequences", "subgraphs", "weights"),
     "conv": ("fast", "flat", "gates", "linear", "lookup", "padding", "phases", "upsampling"),
     "fusion": ("pad", "scale_and_shift"),
     "hoisting": ("hoist",),

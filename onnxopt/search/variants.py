@@ -66,6 +66,8 @@ class VariantBuilder:
         apply_choices(driver, choices or {})
         if finished and self._job.options.target_spec.runs(Stage.FUSE):
             fuse(driver)
+        if self._job.options.target_spec.runs(Stage.FINISH):
+            driver.run(Stage.FINISH)
         return Variant(self._job, driver)
 
     def runnable(self, file: Source) -> Runnable:

@@ -62,7 +62,9 @@ def assert_equivalent(before, trials, *, tolerance=2e-4, choose=None, **options)
         for feed, results in trials:
             given = feed | {name: feed[name][:count] for name, count in rows.items()}
             kit.assert_same(results, outputs_of(after.proto, given), tolerance, floor=1e-5)
-        assert choose or shared or kit.rewrite(after.proto, **options).rules == []
+        # A second run takes the Reshapes of `local_weights` out to see the weights, and puts them back.
+        is_final = not (choose or shared or "local_weights" in after.rules)
+        assert not is_final or kit.rewrite(after.proto, **options).rules == []
     except Exception as error:
         error.add_note(f"RULES {after.rules} {options}\n{onnx.printer.to_text(_outline(before))}")
         raise
