@@ -8,7 +8,7 @@ from onnxopt.graph.nodes import input_at, kind
 from onnxopt.graph.ops import DEQUANTIZE, QUANTIZE, QUANTIZED_CONVOLUTIONS
 from onnxopt.graph.values import Array, constant
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
-from onnxopt.rules.quantized.grid import grid_of
+from onnxopt.rules.quantized.params import qdq_params
 
 _PAD = op("Pad", "x", name="pad")
 _QUANTIZED_PAD = op(QUANTIZE, _PAD, name="quantize")
@@ -30,7 +30,7 @@ def fold_pad_into_quantized_conv(
     QuantizeLinear must fill with 0.
     """
     between = [node for node in (quantize, dequantize) if node is not None]
-    if any((grid := grid_of(node)) is None or grid.axis not in (None, 1) for node in between):
+    if any((params := qdq_params(node)) is None or params.axis not in (None, 1) for node in between):
         return Declined("the scale is not a constant for the tensor or for each channel")
     fill, zero = fill_value(pad), _zero_point(dequantize or conv)
     if fill is None or zero is None:

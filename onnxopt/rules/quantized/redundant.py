@@ -8,7 +8,7 @@ from onnxopt.graph.nodes import kind
 from onnxopt.graph.ops import DEQUANTIZE, QUANTIZE
 from onnxopt.graph.values import only_reader, readers
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
-from onnxopt.rules.quantized.grid import grid_of
+from onnxopt.rules.quantized.params import qdq_params
 
 # Short of half a step, at which the direction of rounding would matter.
 _SLACK = 0.49
@@ -17,7 +17,7 @@ _SLACK = 0.49
 @rule(op(QUANTIZE, op(DEQUANTIZE, "q", name="inner", shared=True), name="outer"))
 def requantize_to_same_grid(g: Builder, outer: Node, inner: Node, q: Value) -> Outcome:
     """Quantize(Dequantize(q)) = q, where both have the same type, scale and zero point."""
-    before, after = grid_of(inner), grid_of(outer)
+    before, after = qdq_params(inner), qdq_params(outer)
     if before is None or after is None or not before.is_same(after):
         return None
     if before.dtype == DataType.INT8 and g.target.runs(Stage.RUNTIME) and not _is_unbranched(q, 4):
@@ -36,10 +36,10 @@ def _is_unbranched(value: Value, length: int) -> bool:
 @rule(op(QUANTIZE, op(CLAMPS, name="node"), name="quantize"))
 def clamp_into_quantize(g: Builder, quantize: Node, node: Node) -> Outcome:
     """Quantize(Clip(x, low, high)) = Quantize(x), where the bounds round to the ends of the range."""
-    clamp, grid = as_clamp(node), grid_of(quantize)
-    if clamp is None or grid is None:
+    clamp, params = as_clamp(node), qdq_params(quantize)
+    if clamp is None or params is None:
         return None
-    (least, greatest), scale = grid.steps, grid.scale.astype(np.float64)
+    (least, greatest), scale = params.steps, params.scale.astype(np.float64)
     if np.any(clamp.low / scale > least + _SLACK) or np.any(clamp.high / scale < greatest - _SLACK):
         return Declined("the clamp is narrower than the quantized range")
     return g.replace(g.op(kind(quantize), clamp.x, *quantize.inputs[1:], like=quantize))
@@ -48,10 +48,10 @@ def clamp_into_quantize(g: Builder, quantize: Node, node: Node) -> Outcome:
 @rule(op(CLAMPS, op(DEQUANTIZE, name="dequantize", shared=True), name="node"))
 def clamp_after_dequantize(g: Builder, dequantize: Node, node: Node) -> Outcome:
     """Clip(Dequantize(q), low, high) = Dequantize(q), where no integer of that type falls outside."""
-    clamp, grid = as_clamp(node), grid_of(dequantize)
-    if clamp is None or grid is None or clamp.x is not dequantize.outputs[0]:
+    clamp, params = as_clamp(node), qdq_params(dequantize)
+    if clamp is None or params is None or clamp.x is not dequantize.outputs[0]:
         return None
-    least, greatest = (steps * grid.scale for steps in grid.steps)
+    least, greatest = (steps * params.scale for steps in params.steps)
     if float(least.min()) < clamp.low or float(greatest.max()) > clamp.high:
         return Declined("the clamp is narrower than the quantized range")
     return g.replace(clamp.x)

@@ -35,7 +35,8 @@ class Assigner:
         found: dict[Item, None] = {}
         for step in working:
             found.update({v: None for v in step.floats if is_constant(v) and (size(v) or 0) > least})
-            found.update({} if weights_only else {step.node: None})
+            if not weights_only:
+                found[step.node] = None
         self._all = list(found)
         self._weights_only = weights_only
         # In the order in which the model runs, so that a stretch of them is a region.

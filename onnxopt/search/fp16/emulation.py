@@ -69,7 +69,7 @@ def _behind(
 
 
 def _fence(source: str, result: str) -> list[onnx.NodeProto]:
-    """Identity has an fp16 kernel, but the runtime moves a lone one to fp32 with its neighbours."""
+    """Two Identity nodes. They have an fp16 kernel, but the runtime would move a lone one to fp32."""
     between = f"{result} (in the fence)"
     return [make_node("Identity", [source], [between]), make_node("Identity", [between], [result])]
 
@@ -84,7 +84,7 @@ def _round(source: str, result: str) -> list[onnx.NodeProto]:
 
 
 def _set_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
-    """This copies the nodes, so their subgraphs must be finished."""
+    """Replace the graph's nodes with copies of these, whose subgraphs must therefore be finished."""
     count = len(graph.node)
     graph.node.extend(nodes)
     del graph.node[:count]

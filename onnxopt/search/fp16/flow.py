@@ -75,7 +75,7 @@ def steps(node: Node) -> list[FlowStep]:
         return [step((b.outputs[i] for b in bodies), [value]) for i, value in enumerate(node.outputs)]
     start = 2 if op == "Loop" else 0
     entering = list(zip(node.inputs[start:], bodies[0].inputs[start:], strict=False))
-    results = list(bodies[0].outputs[op == "Loop" :])
+    results = list(bodies[0].outputs[1:] if op == "Loop" else bodies[0].outputs)
     carried = entering[: len(entering) - operand(node, "num_scan_inputs", 0)]
     return [
         *(step([actual], [formal]) for actual, formal in entering),

@@ -68,9 +68,11 @@ class Hazards:
         )
 
     def huge_constant(self, step: FlowStep) -> str | None:
+        """Why a constant of the step overflows, if one does."""
         # A bound that no half can reach is no bound.
         values = step.floats[:1] if step.kind == "Clip" else step.floats
-        peaks = [self.fixed.get(value, 0) for value in values] + [_fill(step.node) * (step.kind != "Clip")]
+        peaks = [self.fixed.get(value, 0) for value in values]
+        peaks.append(0 if step.kind == "Clip" else _fill(step.node))
         return f"the constant {max(peaks):.3g} overflows" if max(peaks) > LARGEST else None
 
     def tiny_constant(self, step: FlowStep) -> str | None:

@@ -59,7 +59,8 @@ def _pass_out(node: onnx.NodeProto, values: Collection[str]) -> dict[str, str]:
     bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
     if node.domain or node.op_type not in ("If", "Loop", "Scan"):
         return {}
-    if len(node.output) != len(bodies[0].output) - (node.op_type == "Loop"):
+    conditions = 1 if node.op_type == "Loop" else 0
+    if len(node.output) != len(bodies[0].output) - conditions:
         return {}
     found = [_sources(body, values) for body in bodies]
     zero, results = onnx.numpy_helper.from_array(np.zeros((), np.float32)), {}

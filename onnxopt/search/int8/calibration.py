@@ -21,7 +21,7 @@ _ROWS = 1536
 
 
 @dataclass
-class Activation:
+class ActivationStats:
     """One value over the calibration samples."""
 
     # One for each sample.
@@ -63,7 +63,7 @@ class Calibration:
     """What the calibration samples showed."""
 
     # By value, and the axis of its channels.
-    activations: Mapping[tuple[Value, int], Activation]
+    activations: Mapping[tuple[Value, int], ActivationStats]
     # For each Conv, [position, channel, kernel position]: what its kernel sees at random positions.
     patches: Mapping[Layer, Array]
 
@@ -77,7 +77,7 @@ def calibrate(
 ) -> Calibration:
     """Observe each value along its channel axis, and the input of each Conv through its window."""
     rng, count = np.random.default_rng(0), _ROWS // len(feeds)
-    activations = {key: Activation() for key in watched}
+    activations = {key: ActivationStats() for key in watched}
     patches: dict[Layer, list[Array]] = {conv: [] for conv in convs}
     probes = Probes(outputs=tuple(dict.fromkeys(name_of(value) for value, _ in watched)), is_random=True)
     with job.runtime.session(runnable(file, probes), optimized=False, threads=job.options.threads) as session:

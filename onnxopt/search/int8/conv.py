@@ -12,7 +12,7 @@ from onnxopt.analysis.layer import Layer
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import Array
 from onnxopt.rewrite import Builder
-from onnxopt.search.int8.calibration import Activation, Calibration
+from onnxopt.search.int8.calibration import ActivationStats, Calibration
 from onnxopt.search.int8.params import Encoding, stored_as
 from onnxopt.search.int8.regions import RegionOp
 from onnxopt.search.int8.rounding import Rounded, round_weights
@@ -22,7 +22,7 @@ from onnxopt.search.int8.unit import Form, Unit, some
 _LARGEST_BIAS = 2.0**30
 
 
-def output_noise(seen: Activation, encoding: Encoding) -> float:
+def output_noise(seen: ActivationStats, encoding: Encoding) -> float:
     """The mean square of the error that quantizing a value causes."""
     rows = some(seen.rows)
     return float(np.square(encoding.params.snap(rows / encoding.divisors) * encoding.divisors - rows).mean())

@@ -13,7 +13,7 @@ from onnxopt.analysis.layer import Layer
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import Array, only_reader, rank
 from onnxopt.rewrite import Builder
-from onnxopt.search.int8.calibration import Activation
+from onnxopt.search.int8.calibration import ActivationStats
 from onnxopt.search.int8.equalization import Equalization
 from onnxopt.search.int8.params import QuantParams, stored_as
 from onnxopt.search.int8.rounding import Rounded, round_blocks, round_weights
@@ -37,7 +37,7 @@ class Dense(Unit):
     def __init__(
         self,
         layers: Sequence[Layer],
-        seen: Activation,
+        seen: ActivationStats,
         forms: Sequence[Form],
         headroom: float,
         per_channel: bool,

@@ -14,7 +14,7 @@ from onnxopt.analysis.layer import Layer
 from onnxopt.analysis.work import Shape
 from onnxopt.graph.values import Array, name_of
 from onnxopt.rewrite import Builder
-from onnxopt.search.int8.calibration import Activation
+from onnxopt.search.int8.calibration import ActivationStats
 
 # Errors are estimated on this many positions and output channels.
 SOME = 128
@@ -51,7 +51,7 @@ class Unit(abc.ABC):
     # The mean square of the layers' results.
     power: float
 
-    def __init__(self, layers: Sequence[Layer], seen: Activation) -> None:
+    def __init__(self, layers: Sequence[Layer], seen: ActivationStats) -> None:
         self.layers, self.seen = layers, seen
         self.name = name_of(layers[0].node)
 

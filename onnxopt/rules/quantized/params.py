@@ -1,4 +1,4 @@
-"""The numbers that a QuantizeLinear rounds to, or a DequantizeLinear can give."""
+"""The integer type, scale and zero point of a QuantizeLinear or a DequantizeLinear in a model."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e30
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class QdqParams:
     """scale · (q − zero), for each q of an integer type."""
 
     dtype: DataType
@@ -32,15 +32,15 @@ class Grid:
         limits = np.iinfo(self.dtype.numpy())
         return limits.min - self.zero, limits.max - self.zero
 
-    def is_same(self, other: Grid) -> bool:
+    def is_same(self, other: QdqParams) -> bool:
         arrays = ((self.scale, other.scale), (self.zero, other.zero))
         return (self.dtype, self.axis) == (other.dtype, other.axis) and all(
             np.array_equal(*a) for a in arrays
         )
 
 
-def grid_of(node: Node) -> Grid | None:
-    """None unless it lies between float32 and small integers, with constant parameters and no blocks."""
+def qdq_params(node: Node) -> QdqParams | None:
+    """The node's parameters, if they are constant, have no blocks, and map float32 to small integers."""
     ends = (first_input(node), node.outputs[0])
     real, integer = ends if kind(node) in QUANTIZE else reversed(ends)
     scale, given = constant(node.inputs[1]), input_at(node, 2)
@@ -53,4 +53,4 @@ def grid_of(node: Node) -> Grid | None:
         return None
     axis, count = operand(node, "axis", 1), rank(real)
     along = None if scale.size == 1 else axis % count if count else axis
-    return Grid(integer.dtype, scale.ravel(), zero.ravel().astype(np.float32), along)
+    return QdqParams(integer.dtype, scale.ravel(), zero.ravel().astype(np.float32), along)
