@@ -18,6 +18,7 @@ from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.inputs.feeds import check_given_shapes
 from onnxopt.inputs.samples import Sample, read_samples
+from onnxopt.inputs.workload import Workload, WorkloadSize
 from onnxopt.interface import conversions
 from onnxopt.interface.conversion import Conversion
 from onnxopt.options import Options
@@ -134,17 +135,20 @@ class Job:
         path.write_bytes(given.SerializeToString())
         return Source(path)
 
-    def entrants(self, result: Source) -> list[Entrant]:
-        """The original and a result, each with the input that it is timed on."""
-        trial = self.reference.trials[0]
-        return [
-            (runnable(self.original_file), trial.feed),
-            (runnable(result), self.reference.feed_of(trial)),
-        ]
+    @functools.cached_property
+    def workload(self) -> Workload:
+        """The sizes to tune and time at. It has none if the original does not run."""
+        reference = self.reference
+        return Workload.of(reference.workload, reference.feed_of, lambda _: None)
+
+    def entrants(self, result: Source, size: WorkloadSize | None = None) -> list[Entrant]:
+        """The original and a result, each with its input of one size: by default the main one."""
+        size = size or self.workload.main
+        return [(runnable(self.original_file), size.trial.feed), (runnable(result), size.feed)]
 
     @functools.cached_property
     def original_peak_megabytes(self) -> float:
-        return self.timer.peak_megabytes((runnable(self.original_file), self.reference.trials[0].feed))
+        return self.timer.peak_megabytes((runnable(self.original_file), self.workload.main.trial.feed))
 
 
 def _chain(steps: Sequence[Callable[[Feed], Feed]]) -> Callable[[Feed], Feed]:

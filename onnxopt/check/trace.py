@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,10 @@ class Trace:
             results = [value for node in kept for value in node.outputs if value.name != ""]
             self._data.update(zip(results, self._run(nodes, results), strict=True))
         return [self._known(value) for value in values]
+
+    def given(self, data: Mapping[Value, Any]) -> Trace:
+        """A trace that knows what this one does, and this data for the inputs of a loop's body."""
+        return replace(self, _data=self._data | dict(data), _computed=set(self._computed))
 
     def nudged_data(self, values: Sequence[Value], rivals: Sequence[Value]) -> list[Any]:
         """The values, computed again from nudged data at the point where they part from their rivals."""

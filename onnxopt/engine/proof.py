@@ -64,7 +64,7 @@ class Proof:
             times = self._race(attempt)
             if times is None:
                 return attempt, check, None
-            timing = Timing.of(times, self.job.reference.trials[0].shapes)
+            timing = Timing.of(times, self.job.workload.main.shapes)
             # A conversion that was asked for is never rolled back for being slower.
             is_exact = self.job.options.precision_spec.is_exact and not self.job.conversions
             if not (is_exact and self.job.options.timing_decides and self._is_slower(attempt, times)):

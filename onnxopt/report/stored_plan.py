@@ -99,8 +99,12 @@ def _typed(data: Any, hint: Any, where: str) -> Any:
     if origin is types.UnionType:
         return None if data is None else _typed(data, arguments[0], where)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        holder, fields = _typed(data, dict[str, Any], where), get_type_hints(hint)
-        return hint(**{name: _field(holder, name, each, f"{where}.") for name, each in fields.items()})
+        holder, types_by_name = _typed(data, dict[str, Any], where), get_type_hints(hint)
+        # A field that is None by default was added later, so an older plan lacks it.
+        names = [
+            each.name for each in dataclasses.fields(hint) if each.name in holder or each.default is not None
+        ]
+        return hint(**{name: _field(holder, name, types_by_name[name], f"{where}.") for name in names})
     is_number = type(data) in (int, float) and abs(data) <= sys.float_info.max
     if not (is_number if origin is float else type(data) is origin):
         raise _Damaged(f"{where} is not {_JSON_NAMES[origin]}")

@@ -28,6 +28,9 @@ class Rule:
     variants: tuple[str, ...] = ()
     # Whether its patches are free of the limits on the growth of the file.
     may_grow: bool = False
+    # Whether its patches carry a NaN, or the rounding error of a huge value, to results that the old nodes
+    # keep it from. Such a choice runs behind a guard on the size of the input's values.
+    spreads: bool = False
 
     @property
     def summary(self) -> str:
@@ -35,7 +38,11 @@ class Rule:
 
 
 def rule(
-    *patterns: Op, stage: Stage = Stage.SIMPLIFY, variants: Sequence[str] = (), may_grow: bool = False
+    *patterns: Op,
+    stage: Stage = Stage.SIMPLIFY,
+    variants: Sequence[str] = (),
+    may_grow: bool = False,
+    spreads: bool = False,
 ) -> Callable[[Callable[..., Outcome]], Rule]:
     """Make a rule of a function, which is called with a Builder and the captures of any of the patterns.
 
@@ -56,6 +63,7 @@ def rule(
             function,
             tuple(variants),
             may_grow or stage in (Stage.CHOICE, Stage.CONVERT),
+            spreads,
         )
 
     return decorate

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,7 +16,7 @@ from onnx_ir import Node, Value
 from onnxopt.graph.cut import cut_out
 from onnxopt.graph.model import Model
 from onnxopt.runtime.memory import peak_megabytes
-from onnxopt.runtime.process import Feed, Runnable, Runtime
+from onnxopt.runtime.process import Feed, Runnable, Runtime, Session
 from onnxopt.runtime.profile import NodeTime, profile
 from onnxopt.runtime.timing import Race, race
 
@@ -38,14 +40,41 @@ class Timer:
 
     runtime: Runtime
     threads: int | None
+    # Opens a session for a race, from the model and the threads. None stands for a new one each time.
+    _kept_session: Callable[[Runnable, int | None], Session] | None = field(default=None, init=False)
 
     def now(self) -> float:
         """The seconds on the clock that deadlines read."""
         return time.monotonic()
 
-    def race(self, entrants: Sequence[Entrant], **settings: Any) -> Race:
-        """The times of models that run in turns. The settings are those of `timing.race`."""
-        return race(self.runtime, entrants, self.threads, **settings)
+    def race(self, entrants: Sequence[Entrant], *, threads: int | None = None, **settings: Any) -> Race:
+        """The times of models that run in turns, on the job's threads unless `threads` are given.
+
+        The settings are those of `timing.race`.
+        """
+        threads = threads or self.threads
+        if (kept := self._kept_session) is not None:
+            settings["open_session"] = lambda model: contextlib.nullcontext(kept(model, threads))
+        return race(self.runtime, entrants, threads, **settings)
+
+    @contextlib.contextmanager
+    def keeping_sessions(self) -> Iterator[None]:
+        """Within the block, each model is loaded once for all its races."""
+        with contextlib.ExitStack() as stack:
+
+            @functools.cache
+            def opened(model: Runnable, threads: int | None) -> Session:
+                return stack.enter_context(self.runtime.session(model, optimized=True, threads=threads))
+
+            def loaded(model: Runnable, threads: int | None) -> Session:
+                (session := opened(model, threads)).load()  # It may have gone down in a crash.
+                return session
+
+            outer, self._kept_session = self._kept_session, loaded
+            try:
+                yield
+            finally:
+                self._kept_session = outer
 
     def time_regions(self, entrants: Sequence[Entrant], rounds: tuple[int, int]) -> list[RegionTime]:
         """The best time of each cut-out region, as whatever disturbs a short run only adds to it."""

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
 
-from onnxopt.runtime.process import LOAD_SECONDS, Feed, Runnable, Runtime
+from onnxopt.runtime.process import LOAD_SECONDS, Feed, Runnable, Runtime, Session
 
 # Two sessions of one model differ by this much or more, through where their memory happens to lie.
 NOISE = 0.02
@@ -102,11 +104,14 @@ def race(
     rounds: tuple[int, int] = (7, 200),
     outputs: bool = False,
     sessions: int = 1,
+    open_session: Callable[[Runnable], AbstractContextManager[Session]] | None = None,
 ) -> Race:
     """Time models at the runtime's default level, for between `rounds[0]` and `rounds[1]` rounds.
 
     The time is split among up to `sessions` sessions of each model, as far as loading them is quick.
+    `open_session` may hand out sessions that are loaded already.
     """
+    open_session = open_session or functools.partial(runtime.session, optimized=True, threads=threads)
     races: list[Race] = []
     least, most = rounds
     started = time.monotonic()
@@ -115,10 +120,7 @@ def race(
         for turn in range(sessions):
             # A model that enters with several inputs is loaded once.
             distinct = {id(model): model for model, _ in (reversed(entrants) if turn % 2 else entrants)}
-            loaded = {
-                key: stack.enter_context(runtime.session(model, optimized=True, threads=threads))
-                for key, model in distinct.items()
-            }
+            loaded = {key: stack.enter_context(open_session(model)) for key, model in distinct.items()}
             opened = [loaded[id(model)] for model, _ in entrants]
             keys, feeds = [session.key for session in opened], [feed for _, feed in entrants]
             load_seconds = [session.load_seconds for session in opened]

@@ -8,20 +8,23 @@ from onnxopt.rewrite import Rule, Stage
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.site import Site
 
-# A later pass builds on what the earlier ones made. None stands for every choice that is not named. The
-# number is the share of the time for timing candidates by which the pass is to end.
-_PASSES = (("pad_channels", 0.2), (None, 0.4), ("fast_convolution", 0.85), ("conv_1d_as_2d", 1.0))
+_SPREADING, _OTHERS = "(rules that spread)", "(other rules)"
+# The passes, by the name of their rule. A later one builds on what the earlier ones made. The number is the
+# share of the time for timing candidates by which the pass is to end.
+_PASSES = {"pad_channels": 0.2, _OTHERS: 0.4, _SPREADING: 0.85, "conv_1d_as_2d": 1.0}
 
 
 def passes(driver: Driver) -> Iterator[tuple[list[Rule], float]]:
     """The choice rules of each pass, and the share of the time by which it is to end."""
     choices = driver.rules_of(Stage.CHOICE)
-    named = dict(_PASSES)
-    for name, end in _PASSES:
-        yield (
-            [rule for rule in choices if rule.name == name or (name is None and rule.name not in named)],
-            end,
-        )
+    for name, end in _PASSES.items():
+        yield [rule for rule in choices if _pass_of(rule) == name], end
+
+
+def _pass_of(rule: Rule) -> str:
+    if rule.name in _PASSES:
+        return rule.name
+    return _SPREADING if rule.spreads else _OTHERS
 
 
 def apply_pass(driver: Driver, rules: list[Rule], chosen: Mapping[str, str]) -> None:

@@ -34,7 +34,7 @@ from onnxopt.rules.conv.tiling import Pixels, Tiling
 _ENDS_IN_ZEROS = Mark[bool]("ends in zeros")
 
 
-@rule(op("Conv", name="node"), stage=Stage.CHOICE, variants=list(METHODS))
+@rule(op("Conv", name="node"), stage=Stage.CHOICE, variants=list(METHODS), spreads=True)
 @reorders(EXPOSE_LEAKS)
 def fast_convolution(g: Builder, node: Node, variant: str) -> Outcome:
     """Conv(x, w) = Aᵀ·[(G·w) ⊙ (Bᵀ·x)] on each tile of x, by Winograd's method or the FFT.

@@ -31,12 +31,12 @@ _SLOW_MILLISECONDS = 50
 class ChoiceSearch:
     """Times each candidate on its own, and keeps those that hold up in the whole model."""
 
-    def __init__(self, job: Job, driver: Driver, deadline: Deadline) -> None:
+    def __init__(self, job: Job, driver: Driver, deadline: Deadline, cut: Callable[[Feed], Feed]) -> None:
         self._job, self._deadline = job, deadline
         self._variants = VariantBuilder(job, driver)
         # The model with each set of choices that has been built.
         self._files: dict[frozenset[Candidate], Source] = {frozenset(): self._variants.file}
-        self._feed = job.reference.feed_of(job.reference.trials[0])
+        self._feed = cut(job.workload.main.feed)
         self._candidates: list[Candidate] = []
         self._kept: list[Candidate] = []
         self._reasons: dict[str, str] = {}

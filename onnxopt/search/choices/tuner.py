@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 from onnxopt.job import Job
@@ -10,6 +11,7 @@ from onnxopt.rewrite import Stage
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.journal import Finding
 from onnxopt.rewrite.site import Site
+from onnxopt.runtime.process import Feed
 from onnxopt.search.choices.candidates import UNTIMED
 from onnxopt.search.choices.search import ChoiceSearch
 from onnxopt.search.deadline import Deadline
@@ -28,6 +30,11 @@ class Tuner:
         # None until they are made.
         self.decisions = None if stored is None else stored.decisions
         self.seconds = 0.0 if stored is None else stored.seconds
+        self._cut: Callable[[Feed], Feed] = dict
+
+    def tune_on(self, cut: Callable[[Feed], Feed]) -> None:
+        """Tune on what `cut` makes of each input, as the model will run on such pieces."""
+        self._cut = cut
 
     @functools.cached_property
     def deadline(self) -> Deadline:
@@ -39,7 +46,7 @@ class Tuner:
         if self.decisions is None:
             self.decisions = []
             if self._job.options.timing_decides and _has_choices(driver) and self._job.reference.trials:
-                self.decisions = ChoiceSearch(self._job, driver, deadline).run()
+                self.decisions = ChoiceSearch(self._job, driver, deadline, self._cut).run()
                 self.seconds = deadline.clock() - deadline.start
         return self.decisions
 
