@@ -7,13 +7,18 @@ from onnxopt.check.trace import Trace
 from onnxopt.check.visits import visits
 from onnxopt.graph.io.load import load
 from onnxopt.graph.io.source import Source
-from tests.kit import RUNTIME, model
+from onnxopt.runtime.exposing import expose
+from tests.kit import RUNTIME, model, run
 
 
 def seen(text, name, **feed):
-    loaded = load(Source(model(text, one=1.0, ten=10.0)))
+    loaded = load(Source(proto := model(text, one=1.0, ten=10.0)))
     value, arrays = loaded.value(name), {key: np.asarray(data) for key, data in feed.items()}
-    return [each.data([value])[0].tolist() for each in visits(Trace(RUNTIME, loaded, arrays), value.graph)]
+    found = [each.data([value])[0].tolist() for each in visits(Trace(RUNTIME, loaded, arrays), value.graph)]
+    # The whole model, with the value brought out, must give that of the last visit.
+    proto.graph.output.add(name=expose(proto, [name])[name])
+    assert run(proto, arrays)[-1].tolist() == (found[-1] if found else [])
+    return found
 
 
 @pytest.mark.parametrize(("flag", "wanted"), [(True, [-3.0]), (False, [])])
