@@ -22,7 +22,10 @@ def python(environment: str) -> Path:
     if not stamp.exists() or stamp.read_text() != wanted.read_text():
         print(f"Installing the {environment} environment", file=sys.stderr)
         venv.create(folder, clear=True, symlinks=True, with_pip=True)
-        subprocess.run([interpreter, "-m", "pip", "install", "--quiet", "-r", wanted], check=True)
+        # A requirements file lists everything that is needed, and leaves some declared dependencies out.
+        subprocess.run(
+            [interpreter, "-m", "pip", "install", "--quiet", "--no-deps", "-r", wanted], check=True
+        )
         stamp.write_text(wanted.read_text())
     return interpreter
 

@@ -1,15 +1,18 @@
-"""models/corpus.toml as objects. Every environment imports this, so it uses the standard library only."""
+"""The manifests in models/ as objects. Every environment imports this, so it uses the standard library only."""
 
+import hashlib
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from scripts.files import CACHE, ROOT
 
 CORPUS = CACHE / "corpus"
 CORE_GROUPS = ("convolutional", "transformer", "control-flow")
+ZOO_HALVES = ("working", "unseen")
 
 Shapes = dict[str, list[int]]
 
@@ -27,6 +30,9 @@ class Model:
     source: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
     export: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+    dynamo: bool = False
+    task: str | None = None
 
     @property
     def downloads(self) -> Path:
@@ -35,6 +41,11 @@ class Model:
     @property
     def path(self) -> Path:
         return CORPUS / f"{self.name}.onnx"
+
+    @property
+    def exported(self) -> Path:
+        """The whole folder that Optimum wrote, from which its runtime can generate text."""
+        return CORPUS / f"{self.name}.exported"
 
     @property
     def sample(self) -> Path:
@@ -56,6 +67,14 @@ class Model:
     def has_inputs(self) -> bool:
         return all(path.exists() for path in (self.sample, self.other_sample, self.calibration, self.heldout))
 
+    @property
+    def is_downloaded(self) -> bool:
+        return all((self.downloads / name).exists() for name in self.files)
+
+    @property
+    def is_built(self) -> bool:
+        return self.path.exists() and self.has_inputs
+
     def downloaded(self, suffix: str) -> Path:
         """The one downloaded file whose name ends in `suffix`."""
         (name,) = (name for name in self.files if name.endswith(suffix))
@@ -64,15 +83,24 @@ class Model:
 
 @cache
 def models() -> dict[str, Model]:
-    entries = tomllib.loads((ROOT / "models" / "corpus.toml").read_text())
+    corpus, zoo = (
+        tomllib.loads((ROOT / "models" / name).read_text()) for name in ("corpus.toml", "zoo.toml")
+    )
+    entries = corpus | {name: entry | {"group": zoo_half(name)} for name, entry in zoo.items()}
     return {name: Model(name, **entry) for name, entry in entries.items()}
 
 
+def zoo_half(name: str) -> str:
+    """The half of the zoo that a model is in. A hash decides, so that nobody does."""
+    return ZOO_HALVES[hashlib.sha256(name.encode()).digest()[0] % 2]
+
+
 def select(words: Sequence[str]) -> list[Model]:
-    """The models that `words` name, in the manifest's order: a model, a group, "core" or "all"."""
+    """The models that `words` name, in the manifest's order: a model, a group, "core", "corpus", "zoo" or "all"."""
 
     def labels(model: Model) -> set[str]:
-        return {model.name, model.group, "all"} | ({"core"} if model.group in CORE_GROUPS else set())
+        core = {"core"} if model.group in CORE_GROUPS else set()
+        return {model.name, model.group, *core, "zoo" if model.group in ZOO_HALVES else "corpus", "all"}
 
     known = set().union(*map(labels, models().values()))
     if unknown := set(words) - known:

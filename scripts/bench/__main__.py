@@ -49,7 +49,7 @@ def main(
     contests = []
     for model in models or select([suite.models]):
         click.echo(f"{model.name} ...", err=True)
-        build(model)
+        build([model])
         try:
             contests.append(contest(model, suite, settings))
         except Failure as failure:

@@ -1,36 +1,42 @@
-"""The steps that make one model's files, each in the environment that it needs."""
+"""The steps that make the models' files, each in the environment that it needs."""
 
 import shutil
 import subprocess
-import sys
 
 from scripts.environments import module_command
 from scripts.files import ROOT, whole
 from scripts.manifest import Model, models
 
-
-def build(model: Model) -> None:
-    """Make whichever of the model's files are missing."""
-    if not model.path.exists():
-        _download(model)
-        if model.export:
-            environment, _ = model.export.split(".")
-            _step(environment, "export", model)
-        else:
-            with whole(model.path) as draft:
-                shutil.copyfile(model.downloaded(".onnx"), draft)
-    if not model.has_inputs:
-        _download(model)
-        if model.inputs.startswith("speech."):
-            _download(models()["piper"])  # the voice that speaks all the speech
-        _step("data", "inputs", model)
+# The models whose files the makers of a kind of input read: the voice of all speech, and a tokenizer to borrow.
+LENDERS = {"speech": "piper", "text": "minilm"}
 
 
-def _download(model: Model) -> None:
-    if not all((model.downloads / name).exists() for name in model.files):
-        _step("data", "download", model)
+def build(wanted: list[Model]) -> list[str]:
+    """Make whichever of the models' files are missing. Returns the names of those that could not be made."""
+    missing = [model for model in wanted if not model.is_built]
+    makers = {model.inputs.partition(".")[0] for model in missing}
+    lenders = [models()[name] for maker, name in LENDERS.items() if maker in makers]
+    _step("data", "download", [model for model in missing + lenders if not model.is_downloaded])
+
+    absent = [model for model in missing if model.is_downloaded and not model.path.exists()]
+    for model in _exported_in(None, absent):
+        with whole(model.path) as draft:
+            shutil.copyfile(model.downloaded(".onnx"), draft)
+    for model in _exported_in("keras", absent):  # one at a time, as an export changes tf2onnx's state
+        _step("keras", "export", [model])
+    for environment in "torch", "optimum":
+        _step(environment, "export", _exported_in(environment, absent))
+    # A decoder's inputs come from running it, while the zoo's weights are scaled on their inputs.
+    _step("data", "inputs", [model for model in missing if not model.has_inputs])
+    _step("zoo", "export", _exported_in("zoo", absent))
+    return [model.name for model in missing if not model.is_built]
 
 
-def _step(environment: str, step: str, model: Model) -> None:
-    print(f"{model.name}: {step}", file=sys.stderr)
-    subprocess.run(module_command(environment, f"scripts.corpus.{step}", model.name), cwd=ROOT, check=True)
+def _exported_in(environment: str | None, candidates: list[Model]) -> list[Model]:
+    return [model for model in candidates if (model.export and model.export.split(".")[0]) == environment]
+
+
+def _step(environment: str, step: str, chosen: list[Model]) -> None:
+    if chosen:
+        names = [model.name for model in chosen]
+        subprocess.run(module_command(environment, f"scripts.corpus.{step}", *names), cwd=ROOT, check=False)

@@ -1,4 +1,4 @@
-"""Downloads one model's files and checks them against the manifest. Runs in the data environment."""
+"""Downloads the named models' files and checks them against the manifest. Runs in the data environment."""
 
 import subprocess
 import sys
@@ -8,8 +8,9 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
+from scripts.corpus.steps import for_each_named_model
 from scripts.files import sha256, whole
-from scripts.manifest import Model, models
+from scripts.manifest import Model
 
 
 def from_wheel(source: dict[str, str], name: str, folder: Path) -> Path:
@@ -33,8 +34,8 @@ def download(model: Model) -> None:
         with whole(model.downloads / name) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
             fetch(model.source, name, Path(scratch)).replace(draft)
             if (found := sha256(draft)) != expected:
-                sys.exit(f"{model.name}: {name} has SHA-256 {found}, but the manifest says {expected}")
+                raise ValueError(f"{name} has SHA-256 {found}, but the manifest says {expected}")
 
 
 if __name__ == "__main__":
-    download(models()[sys.argv[1]])
+    for_each_named_model(download)

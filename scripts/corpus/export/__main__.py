@@ -1,11 +1,15 @@
-"""Exports one model with the function that its manifest entry names."""
+"""Exports the models that are named, each with the function that its manifest entry gives."""
 
 import pkgutil
-import sys
 
+from scripts.corpus.steps import for_each_named_model
 from scripts.files import whole
-from scripts.manifest import models
+from scripts.manifest import Model
 
-model = models()[sys.argv[1]]
-with whole(model.path) as draft:
-    pkgutil.resolve_name(f"{__package__}.{model.export}")(model, draft)
+
+def export(model: Model) -> None:
+    with whole(model.path) as draft:
+        pkgutil.resolve_name(f"{__package__}.{model.export}")(model, draft, **model.arguments)
+
+
+for_each_named_model(export)

@@ -92,6 +92,14 @@ class ResNet18(nn.Sequential):
         )
 
 
+def espcn(scale: int = 3) -> nn.Module:
+    """The sub-pixel network for super-resolution, with a PRelu slope for each channel."""
+    layers = []
+    for a, b, kernel in (3, 64, 5), (64, 64, 3), (64, 32, 3):
+        layers += [nn.Conv2d(a, b, kernel, padding=kernel // 2), nn.PReLU(b)]
+    return nn.Sequential(*layers, nn.Conv2d(32, 3 * scale**2, 3, padding=1), nn.PixelShuffle(scale))
+
+
 def _mlp(*widths: int) -> nn.Module:
     layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
     return nn.Sequential(*layers[:-1])

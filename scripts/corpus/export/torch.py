@@ -43,27 +43,6 @@ def whisper_encoder(model: Model, path: Path) -> None:
     _export(network, _examples(model, BATCH), {"last_hidden_state": BATCH}, path)
 
 
-def cached_decoder(model: Model, path: Path) -> None:
-    """One graph for the prompt and for later steps, with the input and output names that Optimum uses."""
-    network = transformers.AutoModelForCausalLM.from_pretrained(model.downloads, dtype=torch.float32)
-
-    def call(ids: Tensor, mask: Tensor, positions: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
-        cache = transformers.DynamicCache()
-        for index, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
-            cache.update(keys[:, :, :0], values[:, :, :0], index)
-            cache.layers[index].keys, cache.layers[index].values = keys, values
-        logits = network(ids, attention_mask=mask, position_ids=positions, past_key_values=cache).logits
-        return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
-
-    slots = [f"{i}.{part}" for i in range(network.config.num_hidden_layers) for part in ("key", "value")]
-    inputs = _token_examples(model)
-    inputs["attention_mask"] = inputs["attention_mask"][0], {**BATCH, 1: "total"}
-    past_shape = inputs.pop("past_key_values.*")[0].shape
-    inputs |= {f"past_key_values.{slot}": (torch.zeros(past_shape), {**BATCH, 2: "past"}) for slot in slots}
-    outputs = {"logits": SEQUENCE} | {f"present.{slot}": {**BATCH, 2: "total"} for slot in slots}
-    _export(_Called(network, call), inputs, outputs, path)
-
-
 def resnet18(model: Model, path: Path) -> None:
     network = ResNet18()
     network.load_state_dict(load_file(model.downloaded(".safetensors")))

@@ -1,14 +1,14 @@
-"""Writes one model's inputs. Runs in the data environment."""
+"""Writes the inputs of the models that are named. Runs in the data environment."""
 
 import pkgutil
-import sys
 from pathlib import Path
 
 import numpy as np
 
 from scripts.corpus.inputs import Draw
+from scripts.corpus.steps import for_each_named_model
 from scripts.files import whole
-from scripts.manifest import Model, Shapes, models
+from scripts.manifest import Model, Shapes
 
 SAMPLES_IN_A_SET = 8
 
@@ -31,4 +31,4 @@ def write_inputs(model: Model) -> None:
 
 
 if __name__ == "__main__":
-    write_inputs(models()[sys.argv[1]])
+    for_each_named_model(write_inputs)

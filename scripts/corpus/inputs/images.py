@@ -43,6 +43,11 @@ def centred(draw: Draw) -> Feed:
     return draw.feed([planes(photograph(draw, height, width)) for _ in range(batch)])
 
 
+def unit_range(draw: Draw) -> Feed:
+    batch, _, height, width = draw.shape
+    return draw.feed([planes(photograph(draw, height, width), 0, 1) for _ in range(batch)])
+
+
 def channels_last(draw: Draw) -> Feed:
     """Values from 0 to 255: the Keras models rescale them themselves."""
     batch, height, width, _ = draw.shape

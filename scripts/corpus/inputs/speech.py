@@ -14,6 +14,7 @@ from scripts.feeds import Feed
 from scripts.manifest import models
 
 RATE = 16_000
+MEL_HOP = 256
 
 
 @cache
@@ -45,7 +46,10 @@ def phonemes(draw: Draw) -> Feed:
     rows = []
     for _ in range(batch):
         sentence = draw.next_of(draw.half(SENTENCES))
-        *ids, end = _voice().phonemes_to_ids(_voice().phonemize(sentence)[0])
+        said = _voice().phonemize(sentence)[0]
+        while 2 * len(said) < length:  # a padding id follows each phoneme
+            said += _voice().phonemize(draw.next_of(draw.half(SENTENCES)))[0]
+        *ids, end = _voice().phonemes_to_ids(said)
         rows.append([*ids[: length - 1], end])
     return {
         "input": np.array(rows, np.int64),
@@ -55,8 +59,8 @@ def phonemes(draw: Draw) -> Feed:
 
 
 def waveform(draw: Draw) -> Feed:
-    batch, samples = draw.shape
-    return draw.feed([_recording(draw, samples) for _ in range(batch)])
+    batch, *channels, samples = draw.shape
+    return draw.feed([_recording(draw, samples).reshape(*channels, samples) for _ in range(batch)])
 
 
 def whisper_features(draw: Draw) -> Feed:
@@ -66,10 +70,11 @@ def whisper_features(draw: Draw) -> Feed:
 
 
 def vocoder_features(draw: Draw) -> Feed:
-    batch, frames, _ = draw.shape
-    clips = [_recording(draw, 2 * RATE) for _ in range(batch)]
+    """Frames of a log-mel spectrogram. A few of its bands also stand for a time series."""
+    batch, frames, bands = draw.shape
+    clips = [_recording(draw, max(2 * RATE, frames * MEL_HOP)) for _ in range(batch)]
     features = transformers.SpeechT5FeatureExtractor()(audio_target=clips, sampling_rate=RATE).input_values
-    return draw.feed([spectrogram[:frames] for spectrogram in features])
+    return draw.feed([spectrogram[:frames, :bands] for spectrogram in features])
 
 
 def stream_chunk(draw: Draw) -> Feed:
