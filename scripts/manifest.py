@@ -1,4 +1,4 @@
-"""The manifests in models/ as objects. Every environment imports this, so it uses the standard library only."""
+"""The manifests in models/ as objects. Every environment imports this, so it needs only Python."""
 
 import hashlib
 import tomllib
@@ -33,6 +33,7 @@ class Model:
     arguments: dict[str, Any] = field(default_factory=dict)
     dynamo: bool = False
     task: str | None = None
+    fixed_length: bool = False
 
     @property
     def downloads(self) -> Path:
@@ -96,7 +97,7 @@ def zoo_half(name: str) -> str:
 
 
 def select(words: Sequence[str]) -> list[Model]:
-    """The models that `words` name, in the manifest's order: a model, a group, "core", "corpus", "zoo" or "all"."""
+    """The models that `words` name, in order: a model, a group, "core", "corpus", "zoo" or "all"."""
 
     def labels(model: Model) -> set[str]:
         core = {"core"} if model.group in CORE_GROUPS else set()

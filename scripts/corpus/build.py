@@ -6,8 +6,9 @@ import subprocess
 from scripts.environments import module_command
 from scripts.files import ROOT, whole
 from scripts.manifest import Model, models
+from scripts.sizes import resized
 
-# The models whose files the makers of a kind of input read: the voice of all speech, and a tokenizer to borrow.
+# Other models' files that a kind of input is made with: the voice of all speech, and a tokenizer.
 LENDERS = {"speech": "piper", "text": "minilm"}
 
 
@@ -30,6 +31,16 @@ def build(wanted: list[Model]) -> list[str]:
     _step("data", "inputs", [model for model in missing if not model.has_inputs])
     _step("zoo", "export", _exported_in("zoo", absent))
     return [model.name for model in missing if not model.is_built]
+
+
+def build_resized(wanted: list[Model], size: str) -> None:
+    """Make the missing inputs at one of the sizes of scripts/sizes.py, for the models that take it."""
+    missing = [
+        model.name for model in wanted if (inputs := resized(model, size)) and not inputs.sample.exists()
+    ]
+    if missing:
+        command = module_command("data", "scripts.corpus.inputs.resized", size, *missing)
+        subprocess.run(command, cwd=ROOT, check=True)
 
 
 def _exported_in(environment: str | None, candidates: list[Model]) -> list[Model]:

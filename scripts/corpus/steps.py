@@ -8,9 +8,9 @@ from collections.abc import Callable
 from scripts.manifest import Model, models
 
 
-def for_each_named_model(step: Callable[[Model], None]) -> None:
-    """Do `step` for the models on the command line. One that fails is left without its files."""
-    for name in sys.argv[1:]:
+def for_each_named_model(step: Callable[[Model], None], names: list[str] | None = None) -> None:
+    """Do `step` for `names`, or the models on the command line. One that fails is left without its files."""
+    for name in names or sys.argv[1:]:
         start = time.perf_counter()
         try:
             step(models()[name])

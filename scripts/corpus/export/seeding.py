@@ -1,4 +1,4 @@
-"""Seeded weights under which a network behaves like a trained one: nothing fades, explodes or is an identity."""
+"""Seeded weights that behave like trained ones: no activation fades or explodes, and no layer is an identity."""
 
 from collections.abc import Callable
 
@@ -49,7 +49,7 @@ def _is_batch_norm(layer: nn.Module) -> bool:
 
 
 def _vary(parameter: Tensor, name: str, layer: nn.Module) -> None:
-    """Replace a constant, which an exporter or an optimizer could drop or share as it cannot a trained one."""
+    """Replace a constant parameter, which an optimizer could drop or share, unlike a trained one."""
     if "bias" in name:
         parameter.normal_(BATCH_NORM_SHIFT if _is_batch_norm(layer) else 0, 0.1)
     elif parameter.abs().max() > 0.01:

@@ -1,5 +1,7 @@
 """Crops of the photographs that ship with scikit-image."""
 
+from functools import cache
+
 import numpy as np
 import skimage.data
 from PIL import Image, ImageOps
@@ -15,9 +17,14 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
 
 
+@cache
+def _original(name: str) -> Image.Image:
+    return Image.fromarray(getattr(skimage.data, name)()).convert("RGB")
+
+
 def photograph(draw: Draw, height: int, width: int) -> Image.Image:
     """A random crop, mirrored half of the time."""
-    image = Image.fromarray(getattr(skimage.data, draw.next_of(draw.half(PHOTOGRAPHS)))()).convert("RGB")
+    image = _original(draw.next_of(draw.half(PHOTOGRAPHS)))
     scale = min(image.width / width, image.height / height) * draw.random.uniform(0.6, 1)
     left = draw.random.uniform(0, image.width - width * scale)
     top = draw.random.uniform(0, image.height - height * scale)

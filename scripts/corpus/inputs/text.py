@@ -55,7 +55,7 @@ def tokens(draw: Draw) -> Feed:
 
 
 def mixed_lengths(draw: Draw) -> Feed:
-    """Texts of whole sentences, mostly short, padded to the longest. A large batch has 35% to 45% real tokens."""
+    """Whole sentences, mostly few, padded to the longest row. A large batch has 35% to 45% real tokens."""
     batch, length = draw.shape
     mean_sentences = max(REAL_SHARE * length / TOKENS_IN_A_SENTENCE, 1)
     while True:
