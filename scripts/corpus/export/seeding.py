@@ -1,4 +1,4 @@
-"""Seeded weights that behave like trained ones: no activation fades or explodes, and no layer is an identity."""
+"""Seeded weights that behave like trained ones: nothing fades or explodes, and no layer is an identity."""
 
 from collections.abc import Callable
 
