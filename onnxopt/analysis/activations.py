@@ -6,11 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.algebra import ALGEBRAIC, Formula, is_sealed, monomial, onward
 from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.values import is_constant, is_float, numpy_dtype, only_reader
+from onnxopt.rewrite import Builder
 
 GATES = frozenset({"Erf", "Sigmoid", "Tanh"})
 CUBIC = 0.044715
@@ -114,3 +116,15 @@ def agree(a: float, b: float, like: Value) -> bool:
     """Whether two constants agree to the six digits that exporters write, or to all that the type holds."""
     tolerance = {2: 2e-3, 4: 3e-6}.get(numpy_dtype(like).itemsize, 1e-14)
     return math.isclose(a, b, rel_tol=tolerance)
+
+
+def spelled_out(g: Builder, x: Value, gate: str, slope: float) -> Value:
+    """The activation whose gate is one of GATES, as PyTorch exports it. Only a Sigmoid has a free slope."""
+    if gate == "Sigmoid":
+        return g.op("Mul", x, g.op("Sigmoid", x if slope == 1 else g.op("Mul", x, slope)))
+    if gate == "Erf":
+        rising = g.op("Erf", g.op("Div", x, math.sqrt(2)))
+        return g.op("Mul", g.op("Mul", x, g.op("Add", rising, 1.0)), 0.5)
+    cube = g.op("Pow", x, np.array(3, numpy_dtype(x)))
+    rising = g.op("Tanh", g.op("Mul", g.op("Add", x, g.op("Mul", cube, CUBIC)), TANH_SLOPE))
+    return g.op("Mul", g.op("Mul", x, 0.5), g.op("Add", rising, 1.0))

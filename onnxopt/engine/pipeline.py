@@ -14,6 +14,7 @@ from onnxopt.report.stored_plan import read_plan
 from onnxopt.rewrite import Stage
 from onnxopt.rewrite.driver import Driver, Inspector
 from onnxopt.rewrite.journal import Finding
+from onnxopt.rules.standard.leftovers import account_for_leftovers
 from onnxopt.search.choices.tuner import Tuner
 from onnxopt.search.converters import converter_for
 from onnxopt.search.fingerprint import fingerprint
@@ -71,6 +72,8 @@ class Pipeline:
             fuse(driver)
         if target.runs(Stage.FINISH):
             driver.run(Stage.FINISH)
+        if not target.allows_runtime_ops:
+            account_for_leftovers(model, driver.journal)
         if limit is None:
             self._carried_out = plan
             if self._stored is not None:

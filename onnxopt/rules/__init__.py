@@ -36,6 +36,7 @@ ORDER = {
     "quantized": ("pad", "redundant"),
     "recognition": ("activations", "norms", "softmax"),
     "shapes": ("arithmetic", "targets"),
+    "standard": ("attention", "gelus", "layers", "norms", "rotary"),
     "views": ("casts", "concats", "expands", "reshapes", "slices"),
 }
 

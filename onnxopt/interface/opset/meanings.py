@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx_ir import DataType, Node
+from onnx_ir import Node
 
 from onnxopt.analysis.emptiness import reshape_to
-from onnxopt.analysis.normalizing import axes_from, cast, normalized
+from onnxopt.analysis.normalizing import replace_layer_norm
 from onnxopt.graph.nodes import DYNAMIC, first_input, given_inputs, input_at, operand, opset_of
 from onnxopt.graph.ops import REDUCTIONS, SOFTMAXES
 from onnxopt.graph.slicing import TO_THE_END
-from onnxopt.graph.values import FLOAT, dims, elements, rank, size, static_dim
+from onnxopt.graph.values import dims, elements, rank, size, static_dim
 from onnxopt.interface.opset.spelling import known_operand, respelled
 from onnxopt.rewrite import Builder, Declined, Outcome
 
@@ -57,19 +57,7 @@ def _softmax(g: Builder, node: Node) -> Outcome:
 @_adapts("LayerNormalization")
 def _layer_norm(g: Builder, node: Node) -> Outcome:
     """The standard's definition flattens its input, and so can neither broadcast nor restore an empty dim."""
-    if g.opset >= 17:
-        return respelled(g, node)
-    x, scale, *bias = given_inputs(node)
-    stashed = x if x.dtype in (FLOAT, DataType.DOUBLE) else g.op("Cast", x, to=FLOAT)
-    axes = axes_from(x, operand(node, "axis"))
-    unit, mean, spread = normalized(g, stashed, axes, operand(node, "epsilon"), is_centred=True)
-    assert mean is not None
-    result = g.op("Mul", cast(g, unit, like=x), scale)
-    statistics = zip((mean, g.op("Reciprocal", spread)), node.outputs[1:], strict=False)
-    return g.replace(
-        g.op("Add", result, *bias) if bias else result,
-        *(cast(g, new, like=old) if old.name else None for new, old in statistics),
-    )
+    return respelled(g, node) if g.opset >= 17 else replace_layer_norm(g, node)
 
 
 @_adapts("Upsample", "Resize")

@@ -1,16 +1,13 @@
 from __future__ import annotations
 
-import math
-
-import numpy as np
 from onnx_ir import Node, Value
 
-from onnxopt.analysis.activations import CUBIC, GATES, TANH_SLOPE, Gated, agree, as_gated
+from onnxopt.analysis.activations import GATES, Gated, agree, as_gated, spelled_out
 from onnxopt.analysis.algebra import ALGEBRAIC
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import given_inputs, kind, operand
 from onnxopt.graph.ops import COMMUTATIVE
-from onnxopt.graph.values import FLOAT, is_constant, numpy_dtype, rank, scalar
+from onnxopt.graph.values import FLOAT, is_constant, rank, scalar
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 
 _NODES_IN_TORCH = {"Erf": 5, "Tanh": 8}
@@ -29,7 +26,7 @@ def gelu(g: Builder, core: Node) -> Outcome:
         return _replace(g, found, g.op("Gelu", found.x, approximate="tanh" if kind(core) == "Tanh" else None))
     if len(found.nodes) <= _NODES_IN_TORCH[kind(core)] + (found.factor != 1):
         return None
-    return _replace(g, found, _as_torch_spells_it(g, found))
+    return _replace(g, found, spelled_out(g, found.x, kind(core), found.slope))
 
 
 @rule(op("Div", "x", op("Add", op("Exp", op("Neg", "x")), "one")))
@@ -61,7 +58,7 @@ def runtime_gelu(g: Builder, core: Node) -> Outcome:
     """
     if (found := as_gated(core)) is None or found.x.dtype != FLOAT:
         return None
-    spelled = _as_torch_spells_it(g, found)
+    spelled = spelled_out(g, found.x, kind(core), found.slope)
     return None if _is_same(found.result, spelled) else _replace(g, found, spelled)
 
 
@@ -69,19 +66,6 @@ def _replace(g: Builder, found: Gated, activation: Value) -> Outcome:
     g.consume(*found.nodes)
     scaled = activation if found.factor == 1 else g.op("Mul", activation, found.factor)
     return g.replace_values({found.result: scaled})
-
-
-def _as_torch_spells_it(g: Builder, found: Gated) -> Value:
-    """The activation without its factor, as PyTorch exports it."""
-    x = found.x
-    if kind(found.core) == "Sigmoid":
-        return g.op("Mul", x, g.op("Sigmoid", x if found.slope == 1 else g.op("Mul", x, found.slope)))
-    if kind(found.core) == "Erf":
-        gate = g.op("Erf", g.op("Div", x, math.sqrt(2)))
-        return g.op("Mul", g.op("Mul", x, g.op("Add", gate, 1.0)), 0.5)
-    cube = g.op("Pow", x, np.array(3, numpy_dtype(x)))
-    gate = g.op("Tanh", g.op("Mul", g.op("Add", x, g.op("Mul", cube, CUBIC)), TANH_SLOPE))
-    return g.op("Mul", g.op("Mul", x, 0.5), g.op("Add", gate, 1.0))
 
 
 def _is_same(old: Value, new: Value) -> bool:

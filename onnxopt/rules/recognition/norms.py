@@ -152,7 +152,7 @@ def _apply(
 
 
 def _spelled_out(g: Builder, norm: Norm) -> Value | None:
-    unit = normalized(g, norm.x, norm.axes, norm.epsilon, is_centred=norm.is_centred).unit
+    unit = normalized(g, norm.x, norm.axes, norm.epsilon, is_centred=norm.is_centred).result
     return Affine(unit, _without_leading_ones(norm.scale), _without_leading_ones(norm.shift)).build(g)
 
 
