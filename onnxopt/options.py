@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias, get_args
 
 from onnxopt.errors import BadInput, unknown_name
-from onnxopt.precision import PRECISIONS, Precision
+from onnxopt.precision import METRIC_BUDGETS, PRECISIONS, Precision
 from onnxopt.target import CPU_PROVIDER, PORTABLE, TARGETS, Stage, Target
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -104,8 +104,10 @@ class Options:
 
     @property
     def error_budget(self) -> float:
-        """The relative L2 error allowed on each output, once the numbers are narrowed."""
-        return self.precision_spec.error_budget if self.max_error is None else self.max_error
+        """The error allowed once the numbers are narrowed: by the metric, or else relative L2."""
+        if self.max_error is not None:
+            return self.max_error
+        return METRIC_BUDGETS.get(str(self.metric), self.precision_spec.error_budget)
 
     @property
     def precision_spec(self) -> Precision:

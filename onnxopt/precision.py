@@ -28,3 +28,5 @@ PRECISIONS = {
     "fp16-weights": Precision(0.01, stores_fp16=True),
     "int8": Precision(0.05, tune_seconds=120.0, is_quantized=True),
 }
+# The built-in values of --metric, each with its default of --max-error.
+METRIC_BUDGETS = {"top1": 0.03, "cosine": 0.001, "kl": 0.01, "iou": 0.05}

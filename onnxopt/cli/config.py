@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import click
 
 from onnxopt.errors import BadInput, unknown_name
+from onnxopt.precision import METRIC_BUDGETS
 from onnxopt.text import printable
 
 # The table itself is for `optimize`. These keys say how the model is run, so they serve every command.
@@ -50,7 +51,7 @@ def _if_harmless(key: str, value: Any, file: Path) -> Any:
     A harmful one becomes a function that raises, which click calls only if the flag is not given.
     """
     folder = os.path.realpath(file.parent)
-    if key in _RUNS_CODE and value:
+    if key in _RUNS_CODE and value and not (key == "metric" and value in METRIC_BUDGETS):
         harm = "loads code"
     elif key == "report" and not all(Path(os.path.realpath(path)).is_relative_to(folder) for path in value):
         harm = "writes outside that file's folder"

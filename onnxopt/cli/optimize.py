@@ -120,7 +120,11 @@ _HEADINGS = {
     metavar="E",
     help="Relative L2 error allowed on each output.  [default: fp16 0.01, int8 0.05]",
 )
-@click.option("--metric", metavar="MODULE:FUNCTION", help="Your own measure of error, for int8.")
+@click.option(
+    "--metric",
+    metavar="NAME",
+    help="What --max-error bounds in int8: top1, cosine, kl, iou or MODULE:FUNCTION.",
+)
 @click.option(
     "--io-precision",
     type=click.Choice(get_args(IoPrecision)),

@@ -10,6 +10,7 @@ from onnxopt.check.compare import relative_l2
 from onnxopt.errors import BadInput
 from onnxopt.runtime.timer import Timer
 from onnxopt.search.choices.search import ChoiceSearch
+from onnxopt.search.deadline import Deadline
 from onnxopt.search.int8 import search
 from onnxopt.search.int8.costs import Costs
 from onnxopt.search.int8.unit import Form
@@ -259,7 +260,8 @@ def test_the_searches_share_the_time_for_tuning(monkeypatch, make):
 
         def spend_it_all(self, *arguments, start=searcher.__init__):
             start(self, *arguments)
-            clock.clock += max(0, (deadline := arguments[-1]).seconds_left)
+            deadline = next(each for each in arguments if isinstance(each, Deadline))
+            clock.clock += max(0, deadline.seconds_left)
             spans.append(deadline.start + deadline.seconds)
 
         monkeypatch.setattr(searcher, "__init__", spend_it_all)

@@ -19,8 +19,9 @@ from onnxopt.runtime.process import RunFailed
 from onnxopt.search.choices.tuner import TUNER_SHARE, Tuner
 from onnxopt.search.converter import Converter, over_budget
 from onnxopt.search.int8.conv import Conv
-from onnxopt.search.int8.findings import describe, headline, withdrawn
-from onnxopt.search.int8.judge import Judge, load_metric
+from onnxopt.search.int8.findings import describe, headline, on_measures, withdrawn
+from onnxopt.search.int8.judge import RELATIVE, Judge
+from onnxopt.search.int8.metrics import load_metric
 from onnxopt.search.int8.params import PER_CHANNEL_OPSET
 from onnxopt.search.int8.quantizable import Quantizable, carried_out, find_quantizable
 from onnxopt.search.int8.search import Int8Search, Point
@@ -65,7 +66,7 @@ class Int8(Converter):
 
     @functools.cached_property
     def _judge(self) -> Judge:
-        return Judge(self.job, self._metric)
+        return Judge(self.job, self._split, self._metric)
 
     def convert(self, driver: Driver) -> Plan:
         history = tuple(rewrite.id for rewrite in driver.journal.rewrites)
@@ -104,6 +105,7 @@ class Int8(Converter):
         findings = list(describe(found, search, best, options))
         if best is not None and split.warning is not None:
             findings.append(headline("evidence", split.warning))
+        findings += on_measures(self._judge, best and best.score, options)
         if not options.target_spec.allows_runtime_ops and model.opset < PER_CHANNEL_OPSET:
             text = f"Each weight has a single scale. --opset {PER_CHANNEL_OPSET} allows one for each channel."
             findings.append(headline("opset", text))
@@ -114,8 +116,8 @@ class Int8(Converter):
         if not (assignment := found.assignment_of(forms)):
             return None
         point, options = search.point(assignment), self.job.options
-        if point.worst > options.error_budget:
-            raise over_budget(options, point.worst)
+        if point.score.worst > options.error_budget:
+            raise over_budget(options, point.score.worst)
         return point
 
     def check(self, file: Source, model: Model) -> Verdict:
@@ -125,10 +127,10 @@ class Int8(Converter):
         trials, budget = self._split.held_out, self.job.options.error_budget
         generated = [trial for trial in self.job.reference.trials if not trial.is_real]
         try:
-            score, worst = self._split.errors(self._judge, file, model, also_run=generated)
+            score = self._judge.score(file, model, also_run=generated)
         except RunFailed as failure:
             return Verdict(float("inf"), f"the model does not run: {failure}")
-        measure = "relative L2" if self._metric is None else "by the given metric"
+        worst, measure = score.worst, RELATIVE if self._metric is None else f"by {self._metric.name}"
         if worst > budget:
             return Verdict(
                 worst, f"an output is off by {worst:.3g} ({measure}), over the budget of {budget:g}"
@@ -138,4 +140,6 @@ class Int8(Converter):
             if self._split.is_circular
             else "samples that took no part in calibration"
         )
-        return Verdict(score.worst, notes=(f"The error ({measure}) is measured on {basis}.",), trials=trials)
+        return Verdict(
+            score.worst_held_out, notes=(f"The error ({measure}) is measured on {basis}.",), trials=trials
+        )

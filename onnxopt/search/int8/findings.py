@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from onnxopt.graph.values import name_of
 from onnxopt.options import Options
 from onnxopt.rewrite.journal import Finding
+from onnxopt.search.int8.judge import Judge, Score
+from onnxopt.search.int8.margin import rate_bound
 from onnxopt.search.int8.quantizable import Quantizable
-from onnxopt.search.int8.search import Int8Search, Point
+from onnxopt.search.int8.search import LEAST_SPEEDUP, Int8Search, Point
 from onnxopt.search.int8.unit import Assignment, forms_by_layer
 
 LAYER = "int8 layer"
@@ -43,6 +45,20 @@ def describe(
     yield Finding("int8 curve", "model", text, {"points": points, "budget": budget})
 
 
+def on_measures(judge: Judge, score: Score | None, options: Options) -> Iterator[Finding]:
+    """The error in the measure that the budget is not given in, or that the samples are too few for it."""
+    if score is not None:
+        others = (f"{name} is {error:.2g}" for name, error in score.measures.items() if name != judge.measure)
+        if text := next(others, None):
+            yield Finding("int8", "measures", f"The error by {text}.", dict(score.measures), is_headline=True)
+    elif judge.decisions and rate_bound(0, judge.decisions) > options.error_budget:
+        yield headline(
+            "evidence",
+            f"The held-out samples hold {judge.decisions} decisions. To show that at most "
+            f"{options.error_budget:g} of them change takes {math.ceil(1 / options.error_budget)} or more.",
+        )
+
+
 def withdrawn(assignment: Assignment, done: Assignment) -> Iterator[Finding]:
     """Findings that correct the account where a chosen layer is still in fp32, as after a rollback."""
     names = forms_by_layer({unit: form for unit, form in assignment.items() if unit not in done})
@@ -62,7 +78,7 @@ def _summary(quantizable: Quantizable, search: Int8Search, best: Point | None, o
         total = sum(len(unit.layers) for unit in quantizable.units) + len(quantizable.excluded)
         return (
             f"{_count(best.assignment)} of {total} layers are in int8. The error on held-out samples is "
-            f"{best.score.typical:.2g} (worst {best.score.worst:.2g}), in a budget of {budget:g}."
+            f"{best.score.typical:.2g} (worst {best.score.worst_held_out:.2g}), in a budget of {budget:g}."
         )
     if not quantizable.units:
         for name, reason in quantizable.excluded.items():
@@ -71,7 +87,7 @@ def _summary(quantizable: Quantizable, search: Int8Search, best: Point | None, o
     if options.plan is not None:
         return "The model stays in fp32, as the plan says."
     if not any(point.is_faster or point.needs == math.inf for point in search.points):
-        return "The model stays in fp32: int8 does not make it faster."
+        return f"The model stays in fp32: int8 does not make it faster by {LEAST_SPEEDUP}x or more."
     text = f"The model stays in fp32: the budget of {budget:g} allows nothing that is faster."
     if (offer := search.suggestion()) is not None:
         text += f" --max-error {offer.budget:g} would allow {offer.speedup:.2f}x."

@@ -22,8 +22,8 @@ from onnxopt.search.int8.unit import Assignment, Unit, forms_by_layer
 from onnxopt.search.plan import Decision, chosen_variants
 from onnxopt.search.variants import Variant, VariantBuilder
 
-# The rewrites that follow move the rounding a little, and must not tip the worst sample over the budget.
-_SLACK = 1.05
+# A smaller gain is not worth the risk that an unseen input breaks the budget.
+LEAST_SPEEDUP = 1.1
 _MOST_TRIES = 7
 # Tries that are made even when the time is up, since fp32 is a poor answer.
 _LEAST_TRIES = 3
@@ -35,7 +35,7 @@ _SPREAD = (1.0, 0.7, 0.4, 0.2)
 _SENSITIVITY_SHARE = 0.25
 _LEAST_RUNS, _UNTIMED_RUNS = 8, 96
 # A budget is suggested with room for another run's choices, and only for a gain that it will see again.
-_SUGGESTED_ROOM, _SUGGESTED_SPEEDUP = 1.1, 1.05
+_SUGGESTED_ROOM, _SUGGESTED_SPEEDUP = 1.1, 1.15
 
 
 @dataclass(frozen=True)
@@ -43,18 +43,21 @@ class Point:
     """An assignment that has been run in the whole model."""
 
     assignment: Assignment
-    # On the held-out samples.
     score: Score
-    # The largest error on any sample.
-    worst: float
-    # The least budget that admits it. It does not depend on the budget that was given.
-    needs: float
     # Over the result that fp32 would give. None if it does not run.
     speedup: Estimate | None
 
     @property
+    def needs(self) -> float:
+        """The least budget that admits it. It does not depend on the budget that was given."""
+        return self.score.needs
+
+    @property
     def is_faster(self) -> bool:
-        return self.speedup is not None and outcome(self.speedup) == "faster"
+        """Whether it is faster than fp32, and by enough to be worth any error."""
+        if self.speedup is None:
+            return False
+        return outcome(self.speedup) == "faster" and self.speedup.median >= LEAST_SPEEDUP
 
 
 @dataclass(frozen=True)
@@ -125,11 +128,9 @@ class Int8Search:
         conversion = functools.partial(self._quantizable.rule, assignment)
         variant = self._variants.build(conversion, self._choices, finished=True)
         try:
-            score, worst = self._split.errors(self._judge, variant.file, variant.model)
-            needs = max(score.typical * self._split.margin, worst * _SLACK)
-            point = Point(assignment, score, worst, needs, self._speedup(variant))
+            point = Point(assignment, self._judge.score(variant.file, variant.model), self._speedup(variant))
         except RunFailed:
-            point = Point(assignment, Score(math.inf, math.inf), math.inf, math.inf, None)
+            point = Point(assignment, Score(), None)
         self.points.append(point)
         return point
 

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.graph.values import static_dim
 from onnxopt.inputs.feeds import Trial
 from onnxopt.runtime.process import Feed
-from onnxopt.search.int8.judge import Judge, Score
 
 _MOST_CALIBRATION = 16
 # With fewer samples than this on either side, the user is warned.
@@ -38,28 +35,10 @@ class SampleSplit:
         held_out = _without(parts, calibration) or parts
         return cls(calibration, held_out, _without(given, held_out))
 
-    def errors(
-        self, judge: Judge, file: Source, model: Model, also_run: Sequence[Trial] = ()
-    ) -> tuple[Score, float]:
-        """A model's score on the held-out samples, and its largest error on any sample.
-
-        Raises RunFailed if it does not run on them, or on the trials of `also_run`.
-        """
-        results = list(judge.results(file, model, [*self.held_out, *self.others, *also_run]))
-        count = len(self.held_out)
-        score = judge.score(self.held_out, results[:count])
-        rest = judge.score(self.others, results[count : count + len(self.others)]) if self.others else score
-        return score, max(score.worst, rest.worst)
-
     @property
     def is_circular(self) -> bool:
         """Whether the one sample has to serve both ends."""
         return self.calibration[0] is self.held_out[0]
-
-    @property
-    def margin(self) -> float:
-        """How much larger than the typical measured error that of an unseen input is taken to be."""
-        return 2.0 if self.is_circular else 1 + 0.6 / math.sqrt(len(self.held_out))
 
     @property
     def headroom(self) -> float:
@@ -76,7 +55,7 @@ class SampleSplit:
             else f"{len(self.calibration)} to calibrate on and {len(self.held_out)} to judge by"
         )
         return (
-            f"The evidence is thin: {basis}. The error is held {self.margin:.1f} times below the budget, "
+            f"The evidence is thin: {basis}. The error is held well below the budget, "
             "but other inputs may exceed it. Give 8 or more varied samples."
         )
 
