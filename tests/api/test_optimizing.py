@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 import onnxopt
+from onnxopt.custom import op, rule
 from tests.commands import network
 from tests.kit import model
 
