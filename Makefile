@@ -4,7 +4,7 @@ READY := .venv/.ready
 # ONNX Runtime would otherwise report each session to its makers.
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test test-long test-oldest faults lint docs corpus bench
+.PHONY: demo test test-long test-oldest faults lint docs corpus bench programs
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -42,3 +42,6 @@ corpus: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m scripts.bench $(ARGS)
+
+programs: $(READY)
+	$(BIN)/python -m scripts.programs $(ARGS)

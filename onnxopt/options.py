@@ -122,3 +122,8 @@ class Options:
     def timing_decides(self) -> bool:
         """Whether a measurement may change the output. If not, every run writes the same bytes."""
         return self.target_spec.runs(Stage.CHOICE) and self.tune_seconds > 0 and self.plan is None
+
+    @property
+    def rolls_back_slowdowns(self) -> bool:
+        """Whether a rewrite that slows the model is taken out. It is, if the target itself is timed."""
+        return self.timing_decides or (self.provider != CPU_PROVIDER and self.tune_seconds > 0)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from onnxopt.check.compare import Difference, Tolerance, worst
 from onnxopt.check.reference import Reference, Verdict
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.source import Source
+from onnxopt.inputs.feeds import Trial
 from onnxopt.runtime.loading import runnable
 from onnxopt.runtime.process import Feed, RunFailed, Runtime
 from onnxopt.runtime.profile import profile
@@ -29,6 +31,11 @@ def check_on_provider(
     provider, trials = runtime.provider, reference.trials
     if tolerance.is_lossy:
         trials = [trial for trial in trials if trial.is_real] or trials
+    try:
+        accepted = _accepted(runtime, original, trials)
+    except RunFailed as failure:
+        raise BadInput(f"{provider} cannot run {original.label}: {str(failure).rstrip('.')}.") from None
+    trials = [trial for trial, _ in accepted]
 
     def differences(results: list[Feed]) -> dict[str, Difference]:
         wanted = [reference.outputs_of(trial) for trial in trials]
@@ -40,11 +47,7 @@ def check_on_provider(
             for name in reference.output_names
         }
 
-    try:
-        results = _run(runtime, original, [trial.feed for trial in trials])
-    except RunFailed as failure:
-        raise BadInput(f"{provider} cannot run {original.label}: {str(failure).rstrip('.')}.") from None
-    own = differences([reference.adapted(result) for result in results])
+    own = differences([reference.adapted(result) for _, result in accepted])
     try:
         found = differences(_run(runtime, other, [reference.feed_of(trial) for trial in trials]))
         notes = placement(runtime, other, reference.feed_of(trials[0]))
@@ -71,6 +74,16 @@ def placement(runtime: Runtime, model: Source, feed: Feed) -> list[str]:
             "Leave out --provider."
         )
     return [f"{runtime.provider} leaves {counted(left.total(), 'node')} to the CPU: {ops}."]
+
+
+def _accepted(runtime: Runtime, original: Source, trials: Sequence[Trial]) -> list[tuple[Trial, Feed]]:
+    """The trials that the provider runs, with their results. It may refuse any but the first."""
+    with runtime.session(runnable(original), optimized=True) as session:
+        accepted = [(trials[0], session.run(trials[0].feed))]
+        for trial in trials[1:]:
+            with contextlib.suppress(RunFailed):
+                accepted.append((trial, session.run(trial.feed)))
+    return accepted
 
 
 def _run(runtime: Runtime, model: Source, feeds: list[Feed]) -> list[Feed]:

@@ -30,7 +30,7 @@ def _counts(counts: Mapping[str, int], verbose: bool) -> list[str]:
 
 
 def folder(result: FolderReport, verbose: bool) -> RenderableType:
-    columns = ("model", "result", "ms", "size", "samples", "timed at")
+    columns = ("model", "result", "ms", "size", "samples checked", "timed at")
     rows = [(entry.path, *_folder_cells(entry)) for entry in result.models]
     reports = {entry.path: entry.report for entry in result.models if entry.report is not None}
     remarks = [
@@ -58,14 +58,14 @@ def folder(result: FolderReport, verbose: bool) -> RenderableType:
 def _folder_cells(entry: FolderEntry) -> tuple[str, ...]:
     if (report := entry.report) is None or entry.error is not None:
         return "failed", "", "", "", ""
-    timing = report.timing
+    timing, inputs = report.timing, report.check.inputs
     return (
         words.verdict(report),
         ""
         if timing is None
         else " -> ".join(words.number(ms.median) for ms in (timing.before_ms, timing.after_ms)),
         words.facts(report)["size"],
-        str(sum(not each.generated for each in report.check.inputs) or "none"),
+        str(sum(not each.generated for each in inputs) or "none") if inputs else "",
         "" if timing is None else words.shapes(timing.shapes, 1),
     )
 

@@ -67,7 +67,7 @@ class Proof:
             timing = Timing.of(times, self.job.workload.main.shapes)
             # A conversion that was asked for is never rolled back for being slower.
             is_exact = self.job.options.precision_spec.is_exact and not self.job.conversions
-            if not (is_exact and self.job.options.timing_decides and self._is_slower(attempt, times)):
+            if not (is_exact and self.job.options.rolls_back_slowdowns and self._is_slower(attempt, times)):
                 return attempt, check, timing
             self.job.progress("Finding what made it slower")
             guilty = self._bisect(attempt, lambda prefix: self._is_slower(prefix, self._race(prefix)))

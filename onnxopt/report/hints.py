@@ -7,6 +7,7 @@ from onnxopt.graph.nodes import MICROSOFT
 from onnxopt.graph.values import is_unused
 from onnxopt.options import Options
 from onnxopt.report.data import Timing
+from onnxopt.target import CPU_PROVIDER
 
 _NO_SPEED_IN_FP16 = (
     "fp16 brings size but no speed on this CPU. It pays on GPUs and ARM; "
@@ -20,7 +21,7 @@ def hints(model: Model, options: Options, timing: Timing | None) -> list[str]:
     if timing is not None and precision.stores_fp16:
         if not precision.computes_fp16:  # The arithmetic is that of fp32, so any gain is the other rewrites'.
             found.append(_NO_SPEED_FROM_WEIGHTS)
-        elif timing.outcome != "faster":
+        elif timing.outcome != "faster" and options.provider == CPU_PROVIDER:
             found.append(_NO_SPEED_IN_FP16)
     if count := sum(not is_unused(value) for value in model.overridable):
         found.append(

@@ -1,4 +1,4 @@
-"""Values inside If, Loop and Scan as values of the main graph, so that one session gives them for many feeds."""
+"""Values inside If, Loop and Scan as values of the main graph, so that one session serves many feeds."""
 
 from __future__ import annotations
 

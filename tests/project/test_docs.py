@@ -3,10 +3,10 @@
 import dataclasses
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -32,10 +32,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "models", tmp_path / "models")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    python, names = shlex.quote(sys.executable), {"__name__": "__main__"}
-    prelude = (
-        f'set -euo pipefail\npython() {{ {python} "$@"; }}\nonnxopt() {{ python -P -m onnxopt "$@"; }}\n'
-    )
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    names = {"__name__": "__main__"}
+    prelude = 'set -euo pipefail\nonnxopt() { python -P -m onnxopt "$@"; }\n'
     for language, code in examples(page):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)

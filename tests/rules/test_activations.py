@@ -78,12 +78,14 @@ def test_clamp_goes_if_it_cannot_bite(body, becomes):
     ],
 )
 def test_hard_swish_in_any_grouping(body):
-    flat(body, opset=11, becomes=["HardSigmoid", "Mul"])
+    flat(body, opset=11, options={"target": "ort-cpu"}, becomes=["HardSigmoid", "Mul"])
+    flat(body, opset=14, becomes=["HardSwish"])
+    assert "HardSigmoid" not in flat(body, opset=11, declines="OpenVINO").ops
 
 
 def test_hard_swish_with_another_factor_keeps_it():
     body = "a = Add(x, three)  c = Clip(a, zero, six)  m = Mul(x, c)  y = Mul(m, near)"
-    flat(body, near=0.167, opset=11, becomes=["HardSigmoid", "Mul", "Mul"])
+    flat(body, near=0.167, opset=11, options={"target": "ort-cpu"}, becomes=["HardSigmoid", "Mul", "Mul"])
 
 
 def test_hard_sigmoid_as_keras_2_wrote_it():

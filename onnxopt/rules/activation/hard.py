@@ -8,10 +8,13 @@ from onnxopt.analysis.clamp import as_clamp
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.values import FLOAT, is_constant, only_reader
-from onnxopt.rewrite import Builder, Outcome, op, rule
+from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 
 # A higher bound stands for none, as an old Clip's default does, and dividing by it would underflow.
 _HIGHEST = 2.0**16
+_SLOWER_ELSEWHERE = Declined(
+    "OpenVINO runs x · HardSigmoid(x) at half the speed of this form. With --opset 14 it becomes HardSwish"
+)
 
 
 @rule(op({"Mul", "Div"}, name="node"), op("Clip", name="node"))
@@ -22,7 +25,11 @@ def hard_sigmoid(g: Builder, node: Node) -> Outcome:
         return None
     clamped, factor = _unscaled(g, node.outputs[0])
     gate = _gate(g, clamped)
-    return g.replace(gate[0]) if gate is not None and np.float32(factor * gate[1]) == 1 else None
+    if gate is None or np.float32(factor * gate[1]) != 1:
+        return None
+    x, reader = _gated(clamped), only_reader(node.outputs[0])
+    is_swish = reader is not None and kind(reader) == "Mul" and x in reader.inputs
+    return _SLOWER_ELSEWHERE if is_swish and not _fuses_swish(g) else g.replace(gate[0])
 
 
 @rule(op({"Mul", "Div"}, name="node"))
@@ -30,7 +37,8 @@ def hard_sigmoid(g: Builder, node: Node) -> Outcome:
 def hard_swish(g: Builder, node: Node) -> Outcome:
     """x · Clip(x + 3, 0, 6) / 6 = x · HardSigmoid(x), in any grouping and with any bounds.
 
-    This form needs no newer opset, and ONNX Runtime runs it inside the Conv before it.
+    This form needs no newer opset, and ONNX Runtime runs it inside the Conv before it. For the portable
+    target it is only a step towards HardSwish, and so needs opset 14.
     """
     product, outer = _unscaled(g, node.outputs[0])
     mul = product.producer()
@@ -42,10 +50,23 @@ def hard_swish(g: Builder, node: Node) -> Outcome:
             x, inner = _unscaled(g, other) if only_reader(other) else (other, 1.0)
             if outer * inner == 1:
                 return None
+            if not _fuses_swish(g):
+                return _SLOWER_ELSEWHERE
             g.consume(mul)
             rest = Affine(g.op("Mul", x, gate[0]), np.array(outer * inner * gate[1])).build(g)
             return None if rest is None else g.replace(rest)
     return None
+
+
+def _fuses_swish(g: Builder) -> bool:
+    """Whether the target runs x · HardSigmoid(x) as one step."""
+    return g.target.runs(Stage.RUNTIME) or g.has("HardSwish")
+
+
+def _gated(clamped: Value) -> Value | None:
+    """The x in Clip(a·x + b)."""
+    clamp = as_clamp(clamped.producer())
+    return None if clamp is None else _scalar_chain_to(clamp.x).x
 
 
 def _unscaled(g: Builder, value: Value) -> tuple[Value, float]:
