@@ -2,10 +2,13 @@
 
 import subprocess
 import sys
+import threading
 import venv
 from pathlib import Path
 
 from scripts.files import CACHE, ROOT
+
+_INSTALLING = threading.Lock()
 
 
 def requirements(environment: str) -> Path:
@@ -30,6 +33,8 @@ def python(environment: str) -> Path:
     return interpreter
 
 
-def module_command(environment: str, module: str, *arguments: str | Path) -> list[str]:
-    """The command that runs one of our modules in an environment, from the repository's root."""
-    return [str(python(environment)), "-m", module, *map(str, arguments)]
+def module_command(environment: str | None, module: str, *arguments: object) -> list[str]:
+    """The command that runs a module in an environment, from the repository's root. None is the project's own."""
+    with _INSTALLING:
+        interpreter = python(environment) if environment else sys.executable
+    return [str(interpreter), "-m", module, *map(str, arguments)]

@@ -23,3 +23,8 @@ def whole(target: Path) -> Iterator[Path]:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(*parts: object) -> str:
+    """A short name that differs whenever the parts' reprs do."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]

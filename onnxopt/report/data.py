@@ -18,8 +18,9 @@ from onnxopt.graph.nodes import kind
 from onnxopt.inputs.sizes import Shapes
 from onnxopt.report.document import Document
 from onnxopt.rewrite.journal import Finding, Refusal, Rewrite
+from onnxopt.runtime.limit import Limit
 from onnxopt.runtime.process import Runtime
-from onnxopt.runtime.profile import NodeTime
+from onnxopt.runtime.profile import NodeTime, leaves
 from onnxopt.runtime.timing import Estimate, Race, outcome
 from onnxopt.search.plan import Plan
 from onnxopt.target import CPU_PROVIDER
@@ -132,9 +133,8 @@ class Profile:
 def by_op(nodes: Iterable[NodeTime]) -> dict[str, float]:
     """The costliest first. An If, Loop or Scan counts as the nodes inside it."""
     times: dict[str, float] = defaultdict(float)
-    for node in nodes:
-        if node.op not in ("If", "Loop", "Scan"):
-            times[node.op] += node.milliseconds
+    for node in leaves(nodes):
+        times[node.op] += node.milliseconds
     return dict(sorted(times.items(), key=lambda item: -item[1]))
 
 
@@ -173,6 +173,7 @@ class ReportData(Document):
     gate: Gate | None = None
     memory: Memory | None = None
     profile: Profile | None = None
+    limit: Limit | None = None
     hints: list[str]
     rollbacks: list[Rollback]
     faults: list[Refusal]

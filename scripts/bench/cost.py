@@ -1,5 +1,6 @@
 """Runs a tool, and measures its wall time and the peak memory of its whole process tree."""
 
+import json
 import os
 import resource
 import signal
@@ -9,12 +10,12 @@ import threading
 import time
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from scripts.files import ROOT
 
-SAMPLING_SECONDS = 0.025
+SAMPLING_SECONDS = 0.1
 LIMIT_SECONDS = 1800
 MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
@@ -27,7 +28,12 @@ class Cost:
 
 
 def run_tool(command: list[str], log: Path) -> Cost:
-    """Call this in a fresh process: the kernel's peak covers every child so far, and starts at our size."""
+    """Measure from a fresh process, as the kernel's peak covers every child so far, and starts at our size."""
+    launcher = [sys.executable, "-m", __name__, str(log), *command]
+    return Cost(*json.loads(subprocess.run(launcher, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout))
+
+
+def _measure(command: list[str], log: Path) -> Cost:
     peak = 0
     finished = threading.Event()
 
@@ -66,3 +72,7 @@ def _resident_bytes(root: int) -> dict[int, int]:
     for pid in tree:
         tree.extend(children[pid])
     return {pid: sizes.get(pid, 0) for pid in tree}
+
+
+if __name__ == "__main__":
+    print(json.dumps(astuple(_measure(sys.argv[2:], Path(sys.argv[1])))))

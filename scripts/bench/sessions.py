@@ -1,10 +1,21 @@
-"""ONNX Runtime sessions, set up alike for every contender."""
+"""Models loaded in ONNX Runtime or in OpenVINO, set up alike for every contender."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
+import numpy as np
 import onnxruntime
 
 from scripts.feeds import Feed
+
+RuntimeName = Literal["onnxruntime", "openvino"]
+# Runs a loaded model, and returns its outputs in order.
+Run = Callable[[Feed], list[np.ndarray]]
+
+
+def load(path: Path, runtime: RuntimeName, threads: int) -> Run:
+    return _in_openvino(path, threads) if runtime == "openvino" else runner(open_session(path, threads))
 
 
 def open_session(path: Path, threads: int, *, optimized: bool = True) -> onnxruntime.InferenceSession:
@@ -18,9 +29,25 @@ def open_session(path: Path, threads: int, *, optimized: bool = True) -> onnxrun
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def fitted(session: onnxruntime.InferenceSession, feed: Feed) -> Feed:
-    """The feed as the session takes it: an input that `--broadcast` has shrunk gets its first rows."""
+def runner(session: onnxruntime.InferenceSession) -> Run:
+    """An input that `--broadcast` has shrunk gets the first rows of its data."""
     rows = {item.name: item.shape[0] for item in session.get_inputs() if item.shape}
-    return {
-        name: data[: rows[name]] if isinstance(rows.get(name), int) else data for name, data in feed.items()
+    fixed = {name: count for name, count in rows.items() if isinstance(count, int)}
+    return lambda feed: session.run(None, feed | {name: feed[name][:count] for name, count in fixed.items()})
+
+
+def _in_openvino(path: Path, threads: int) -> Run:
+    import openvino
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        # By default it would compute in bf16 where the CPU can, and keep a decoder's cache in int8.
+        "INFERENCE_PRECISION_HINT": "f32",
+        "KV_CACHE_PRECISION": "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "ENABLE_CPU_PINNING": False,  # it would pin the thread that ONNX Runtime's sessions run on too
     }
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    # As with ONNX Runtime, nothing is copied. The outputs hold until the next run.
+    return lambda feed: list(request.infer(feed, share_inputs=True, share_outputs=True).values())

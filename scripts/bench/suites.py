@@ -1,77 +1,50 @@
 """What is compared with what. A new comparison is an entry in SUITES; a new peer, a function in peers.py."""
 
-import sys
-from dataclasses import dataclass
-from pathlib import Path
+from scripts.bench import tables, workload_tables
+from scripts.bench.contenders import OPENVINO, Onnxopt, Peer
+from scripts.bench.errors import relative_l2
+from scripts.bench.suite import Suite
 
-from scripts.bench.errors import Metric, largest_difference, relative_l2
-from scripts.environments import module_command
-from scripts.feeds import load_feed
-from scripts.manifest import Model
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What the command line chose."""
-
-    threads: int
-    flags: list[str]
-    seconds: float
-    redo: bool
-    time_other_size: bool
-
-
-@dataclass(frozen=True)
-class Onnxopt:
-    flags: str = ""
-    calibrated: bool = False
-    name: str = "onnxopt"
-
-    def command(self, model: Model, output: Path, settings: Settings) -> list[str]:
-        words = [Path(sys.executable).with_name("onnxopt"), "optimize", model.path, output]
-        words += ["--threads", settings.threads]
-        for name, array in load_feed(model.sample).items():
-            if array.ndim:
-                words += ["--shape", f"{name}:{','.join(map(str, array.shape))}"]
-        if self.calibrated:
-            words += ["--sample", model.calibration]
-        return [*map(str, words), *self.flags.split(), *settings.flags]
-
-
-@dataclass(frozen=True)
-class Peer:
-    name: str
-    """A function in peers.py."""
-    environment: str = "peers"
-
-    def command(self, model: Model, output: Path, _settings: Settings) -> list[str]:
-        return module_command(self.environment, "scripts.bench.peers", self.name, model.name, output)
-
-
-Contender = Onnxopt | Peer
-
-
-@dataclass(frozen=True)
-class Suite:
-    contenders: tuple[Contender, ...]
-    models: str = "core"
-    """What is run when no model is named."""
-    metric: Metric = largest_difference
-    heldout: bool = False
-    """Whether the error is taken over the held-out set instead of the one timed input."""
-
-
-SIMPLIFIERS = Peer("onnxslim"), Peer("onnxsim"), Peer("onnxscript")
+SIMPLIFIERS = Peer("onnxslim"), Peer("onnxsim")
+PORTABLE = "--target portable --no-verify"
 USER_INPUTS = " ".join(f"--broadcast user_{name}" for name in ("id", "categories", "history", "dense"))
 
 SUITES = {
-    "default": Suite((Onnxopt(), *SIMPLIFIERS)),
-    "portable": Suite((Onnxopt("--target portable --no-verify"), *SIMPLIFIERS)),
+    "default": Suite(
+        (Onnxopt(), OPENVINO), "convolutional recent zoo", (tables.speed_by_model, tables.speed_by_group)
+    ),
+    "simplifiers": Suite((Onnxopt(), *SIMPLIFIERS, Peer("onnxscript")), "convolutional"),
+    "transformers": Suite((Onnxopt(), Peer("ort_transformers", environment="torch")), "transformer"),
+    "batch": Suite(
+        (Onnxopt(),),
+        "k_mnv3 ocr4rec ocrcls efficientnet convnext mobilevit minilm",
+        (workload_tables.batches,),
+        tuned_for="batch32",
+        timed=(("batch32", "batch1", "batch2", "batch4", "batch8"),),
+    ),
+    "texts": Suite(
+        (Onnxopt(),),
+        "minilm_pool distilbert",
+        (workload_tables.texts,),
+        tuned_for="texts",
+        timed=(("texts",),),
+    ),
+    "sweep": Suite(
+        (Onnxopt(),),
+        "corpus",
+        (workload_tables.sweep,),
+        is_checked=False,
+        timed=tuple((size,) for size in workload_tables.SWEEP),
+    ),
+    "untuned": Suite((Onnxopt("--tune 0"),), "zoo", (tables.rightness,), timed=()),
+    "portable": Suite((Onnxopt(PORTABLE), *SIMPLIFIERS), "core recent zoo", (tables.nodes,), timed=()),
+    "openvino": Suite(
+        (Onnxopt(PORTABLE, runtime="openvino"), OPENVINO), "corpus", (tables.in_openvino,), timed=()
+    ),
     "fp16": Suite((Onnxopt("--precision fp16"), Peer("onnxconverter_common")), metric=relative_l2),
-    "transformers": Suite((Onnxopt(), Peer("ort_transformers", environment="torch")), models="transformer"),
-    "broadcast": Suite((Onnxopt(USER_INPUTS), *SIMPLIFIERS), models="ranker"),
+    "broadcast": Suite((Onnxopt(USER_INPUTS), *SIMPLIFIERS), "ranker"),
     "int8": Suite(
-        (Onnxopt("--precision int8", calibrated=True), Peer("quantize_dynamic"), Peer("quantize_static")),
+        (Onnxopt("--precision int8"), Peer("quantize_dynamic"), Peer("quantize_static")),
         metric=relative_l2,
         heldout=True,
     ),

@@ -1,121 +1,208 @@
-"""The rows of a benchmark as tables of text, for the terminal and for Markdown."""
+"""The tables of the suites that run each model at one size. Each is a function of the contests."""
 
 import textwrap
 from collections import defaultdict
-from dataclasses import dataclass
-from statistics import geometric_mean
-from typing import NamedTuple
+from collections.abc import Callable
 
-import rich.box
-import rich.console
-import rich.table
-from rich.text import Text
+import numpy as np
 
-from scripts.bench.contest import ORIGINAL, Row
-from scripts.bench.examine import Findings
+from scripts.bench.layout import MB, Table, cell, error_cell, mean_cell, ratio_cell
+from scripts.bench.rows import Contest, Row
 
-MB = 1e6
-LABELS = 2  # the leading columns, which hold names and are set flush left
+# An exact result is wrong if its error is above this, and above ten times that of the runtime alone.
+LARGEST_ERROR = 1e-4
+NOISE_FACTOR = 10
 
 
-@dataclass(frozen=True)
-class Table:
-    header: list[str]
-    sections: list[list[list[str]]]
-    notes: list[str]
-
-    def for_terminal(self) -> rich.console.Group:
-        table = rich.table.Table(box=rich.box.HORIZONTALS, pad_edge=False, collapse_padding=True)
-        for index, title in enumerate(self.header):
-            table.add_column(title, justify="left" if index < LABELS else "right", overflow="fold")
-        for section in self.sections:
-            for cells in section:
-                table.add_row(*cells, end_section=cells is section[-1])
-        return rich.console.Group(table, *map(Text, self.notes))
-
-    def as_markdown(self) -> str:
-        rule = ["---" if index < LABELS else "--:" for index in range(len(self.header))]
-        lines = [self.header, rule, *(cells for section in self.sections for cells in section)]
-        table = "".join(f"| {' | '.join(cells + [''] * (len(rule) - len(cells)))} |\n" for cells in lines)
-        return "\n".join([table, *(f"- {note}" for note in self.notes)]).rstrip()
-
-
-def results_table(contests: list[list[Row]]) -> Table:
-    header = ["model", "tool", "ms", "speed-up", "error", "other size", "nodes", "MB", "tool s", "tool MB"]
-    notes = [
-        f"{row.tool} on {row.model.name}: {textwrap.shorten(row.failure, 400)}"
-        for rows in contests
-        for row in rows
-        if row.failure
-    ]
-    return Table(header, [[_cells(row) for row in rows] for rows in contests], notes)
-
-
-def _cells(row: Row) -> list[str]:
-    if row.failure:
-        return ["", row.tool, "failed"]
-    timing, findings, is_original = row.timing, row.findings, row.tool == ORIGINAL
-    return [
-        row.model.name if is_original else "",
-        row.tool,
-        f"{timing.seconds * 1e3:.2f}",
-        "" if is_original else f"{timing.speedup:.2f}x ±{timing.margin:.2f}",
-        f"{findings.error:.1e}",
-        f"{findings.other_error:.1e}",
-        str(findings.nodes),
-        f"{findings.file_bytes / MB:.2f}",
-        *([] if is_original else [f"{row.cost.seconds:.1f}", f"{row.cost.peak_bytes / MB:.0f}"]),
-    ]
-
-
-class _Score(NamedTuple):
-    """One tool on one model, relative to the original where that has a figure. Lower is better throughout."""
-
-    latency: float
-    nodes: float
-    size: float
-    tool_seconds: float
-    tool_bytes: float
-
-
-def means_table(contests: list[list[Row]]) -> Table:
-    """Geometric means for each group, and over all the groups when there are several."""
-    groups = defaultdict(list)
-    for rows in contests:
-        groups[rows[0].model.group].append(_scores(rows))
-    if len(groups) > 1:
-        groups["all"] = [scores for members in groups.values() for scores in members]
-    header = ["geometric mean", "tool", "models", "speed-up", "nodes", "size", "tool s", "tool MB"]
-    sections = [
-        [
-            ["" if index else group, tool, *_means([scores[tool] for scores in members])]
-            for index, tool in enumerate(members[0])
+def every_result(contests: list[Contest]) -> Table:
+    def cells(contest: Contest, row: Row) -> list[str]:
+        result, errors, is_original = row.result, row.outcome.errors, row is contest.original
+        if not errors:
+            return ["", row.name, "failed"]
+        return [
+            contest.model.name if is_original else "",
+            row.name,
+            cell(row.milliseconds(contest.size), ".2f"),
+            "" if is_original else ratio_cell(contest.speedup(row)),
+            error_cell(errors.get(contest.size)),
+            error_cell(errors.get("other")),
+            cell(result.nodes if result else contest.nodes),
+            cell((result or contest).file_bytes / MB, ".2f"),
+            *([f"{result.seconds:.1f}", f"{result.peak_bytes / MB:.0f}"] if result else []),
         ]
-        for group, members in groups.items()
+
+    header = ["model", "tool", "ms", "speed-up", "error", "other size", "nodes", "MB", "tool s", "tool MB"]
+    return Table(header, [[cells(each, row) for row in each.rows] for each in contests], troubles(contests))
+
+
+def means(contests: list[Contest]) -> Table:
+    """Geometric means for each group and tool, with nodes and size as shares of the original's."""
+
+    def cells(members: list[Contest], index: int) -> list[str]:
+        def mean(figure: Callable[[Contest, Row], float | None], form: str = ".2f") -> str:
+            rows = [(each, each.rows[index]) for each in members]
+            return mean_cell((figure(each, row) for each, row in rows if _has_file(row)), form, "")
+
+        return [
+            members[0].rows[index].name,
+            mean_speedup(members, index),
+            mean(lambda each, row: row.result.nodes and row.result.nodes / each.nodes),
+            mean(lambda each, row: row.result.file_bytes / each.file_bytes),
+            mean(lambda _, row: row.result.seconds, ".1f"),
+            mean(lambda _, row: row.result.peak_bytes / MB, ".0f"),
+        ]
+
+    sections = [
+        [[group if index == 1 else "", *cells(members, index)] for index in range(1, len(members[0].rows))]
+        for group, members in _with_total(by_group(contests)).items()
     ]
-    return Table(header, sections, [])
+    return Table(["geometric mean", "tool", "speed-up", "nodes", "size", "tool s", "tool MB"], sections, [])
 
 
-def _scores(rows: list[Row]) -> dict[str, _Score | None]:
-    original, *results = rows
-    scores = {row.tool: None if row.failure else _score(row, original.findings) for row in results}
-    peers = [scores[row.tool] for row in results if row.is_peer]
-    if len(peers) > 1:
-        best = [min(column) for column in zip(*filter(None, peers), strict=True)]
-        scores["best peer"] = _Score(*best) if best else None
-    return scores
+def speed_by_model(contests: list[Contest]) -> Table:
+    def cells(contest: Contest) -> list[str]:
+        return [
+            contest.model.group,
+            contest.model.name,
+            cell(contest.original.milliseconds(contest.size), ".2f"),
+            *(ratio_cell(contest.speedup(row)) or "failed" for row in contest.rows[1:]),
+            *run_cells(contest),
+        ]
+
+    header = ["group", "model", "ms", *(row.name for row in contests[0].rows[1:]), *RUN_HEADER]
+    sections = [list(map(cells, members)) for members in by_group(contests).values()]
+    return Table(header, sections, troubles(contests))
 
 
-def _score(row: Row, original: Findings) -> _Score:
-    nodes, size = row.findings.nodes / original.nodes, row.findings.file_bytes / original.file_bytes
-    return _Score(1 / row.timing.speedup, nodes, size, row.cost.seconds, row.cost.peak_bytes)
+def speed_by_group(contests: list[Contest]) -> Table:
+    def cells(group: str, members: list[Contest]) -> list[str]:
+        made = [each.ours.result for each in members if each.ours and _has_file(each.ours)]
+        return [
+            group,
+            str(len(members)),
+            *(mean_speedup(members, index) for index in range(1, len(members[0].rows))),
+            str(sum(len(result.rollbacks) for result in made)),
+            str(sum(result.untimed_choices for result in made)),
+            cell(max((result.seconds for result in made), default=None), ".0f"),
+        ]
+
+    tools = [row.name for row in contests[0].rows[1:]]
+    header = ["geometric mean", "models", *tools, "rollbacks", "untimed choices", "longest run, s"]
+    rows = [cells(group, members) for group, members in _with_total(by_group(contests)).items()]
+    return Table(header, [rows], [], labels=1)
 
 
-def _means(scores: list[_Score | None]) -> list[str]:
-    done = list(filter(None, scores))
-    count = f"{len(done)} of {len(scores)}"
-    if not done:
-        return [count]
-    mean = _Score(*map(geometric_mean, zip(*done, strict=True)))
-    ratios = [f"{1 / mean.latency:.2f}x", f"{mean.nodes:.2f}", f"{mean.size:.2f}"]
-    return [count, *ratios, f"{mean.tool_seconds:.1f}", f"{mean.tool_bytes / MB:.0f}"]
+def rightness(contests: list[Contest]) -> Table:
+    """Errors and rollbacks alone. It shows no time, so it may be run on the zoo's unseen half."""
+
+    def cells(contest: Contest) -> list[str]:
+        errors = (error_cell(_largest_error(row)) for row in (contest.original, contest.ours))
+        result = contest.ours.result
+        counts = [str(len(result.rollbacks)), str(len(result.faults))] if _has_file(contest.ours) else []
+        return [contest.model.name, *errors, *counts]
+
+    header = ["model", "the runtime's own error", "error", "rollbacks", "faults"]
+    return Table(header, [list(map(cells, contests))], troubles(contests), labels=1)
+
+
+def nodes(contests: list[Contest]) -> Table:
+    """onnxopt's nodes, seconds and memory against the best of the peers whose results are right."""
+
+    def figures(contest: Contest) -> list[float | None]:
+        peers = [row.result for row in contest.others if is_right(row, contest.original)]
+        found = []
+        for name in "nodes", "seconds", "peak_bytes":
+            unit = MB if name == "peak_bytes" else 1
+            found.append(getattr(contest.ours.result, name) / unit if _has_file(contest.ours) else None)
+            found.append(min((getattr(result, name) / unit for result in peers), default=None))
+        return found
+
+    forms = ".0f", ".0f", ".1f", ".1f", ".0f", ".0f"
+    table = {each.model.name: [each.nodes, *figures(each)] for each in contests}
+    rows = [[name, *map(cell, values, (".0f", *forms))] for name, values in table.items()]
+    compared = {name: values for name, values in table.items() if None not in values}
+    columns = zip(*compared.values(), strict=True)
+    total = ["geometric mean", *(mean_cell(column, ".1f", "") for column in columns)]
+    behind = [name for name, (_, ours, peer, *_) in compared.items() if ours > peer]
+    verdict = f"A peer leaves fewer nodes on {len(behind)} of {len(compared)} models" + _listed(behind)
+    header = ["model", "nodes", "ours", "better peer", "our s", "peer's s", "our MB", "peer's MB"]
+    return Table(header, [rows, [total]], [verdict, *troubles(contests)], labels=1)
+
+
+def in_openvino(contests: list[Contest]) -> Table:
+    """Whether a portable result gives ONNX Runtime's outputs in OpenVINO, where the original does."""
+    rows, comparable, lost = [], [], []
+    for contest in contests:
+        (original,) = contest.others
+        errors = [error_cell(_largest_error(row)) or "fails" for row in (original, contest.ours)]
+        rows.append([contest.model.name, *errors])
+        if is_right(original, contest.original):
+            comparable.append(contest.model.name)
+            if not is_right(contest.ours, original):
+                lost.append(contest.model.name)
+    verdict = f"Of the {len(comparable)} originals that are right in OpenVINO, {len(lost)} results are not"
+    header = ["model", "error of the original", "error of the portable result"]
+    return Table(header, [rows], [verdict + _listed(lost), *troubles(contests, judge=False)], labels=1)
+
+
+RUN_HEADER = ["error", "rollbacks", "untimed choices", "run, s"]
+
+
+def run_cells(contest: Contest) -> list[str]:
+    """How onnxopt's own run went."""
+    if contest.ours is None or not _has_file(contest.ours):
+        return []
+    result = contest.ours.result
+    counts = len(result.rollbacks), result.untimed_choices
+    return [error_cell(_largest_error(contest.ours)), *map(str, counts), f"{result.seconds:.0f}"]
+
+
+def mean_speedup(contests: list[Contest], index: int, size: str | None = None) -> str:
+    ratios = (each.speedup(each.rows[index], size) for each in contests)
+    return mean_cell(ratio and ratio.median for ratio in ratios)
+
+
+def is_right(row: Row, baseline: Row) -> bool:
+    """Whether an exact result ran at every size, with no more than rounding errors."""
+    error, noise = _largest_error(row), _largest_error(baseline) or 0.0
+    return not row.outcome.failure and error is not None and error <= max(LARGEST_ERROR, NOISE_FACTOR * noise)
+
+
+def troubles(contests: list[Contest], *, judge: bool = True) -> list[str]:
+    """A note for each failure, rollback and fault, and for each exact result of onnxopt's that is wrong."""
+    notes = []
+    for contest in contests:
+        for row in contest.rows:
+            found = [row.outcome.failure] if row.outcome.failure else []
+            if row is contest.ours and _has_file(row):
+                found += [f"rolled back {each}" for each in row.result.rollbacks]
+                found += [f"fault in {each}" for each in row.result.faults]
+                if judge and row.result.is_exact and "other" in row.outcome.errors:
+                    found += [] if is_right(row, contest.original) else ["THE RESULT IS WRONG"]
+            notes += [f"{row.name} on {contest.model.name}: {textwrap.shorten(each, 300)}" for each in found]
+    return notes
+
+
+def by_group(contests: list[Contest]) -> dict[str, list[Contest]]:
+    groups = defaultdict(list)
+    for contest in contests:
+        groups[contest.model.group].append(contest)
+    return groups
+
+
+def _with_total(groups: dict[str, list[Contest]]) -> dict[str, list[Contest]]:
+    everything = [contest for members in groups.values() for contest in members]
+    return groups | {"all": everything} if len(groups) > 1 else groups
+
+
+def _has_file(row: Row) -> bool:
+    return row.result is not None and not row.result.failure
+
+
+def _largest_error(row: Row) -> float | None:
+    """NaN if the model failed at some size."""
+    return float(np.max(list(row.outcome.errors.values()))) if row.outcome.errors else None
+
+
+def _listed(names: list[str]) -> str:
+    return f": {', '.join(names)}." if names else "."

@@ -4,7 +4,6 @@ What the errors of the int8 suite mean for a task. It reads the results that the
 """
 
 import contextlib
-import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,11 +11,12 @@ import click
 import numpy as np
 from rich.console import Console
 
+from scripts.bench.contenders import Task
+from scripts.bench.layout import Table
+from scripts.bench.results import path_of, stored
 from scripts.bench.sessions import open_session
 from scripts.bench.suites import SUITES
-from scripts.bench.tables import Table
 from scripts.feeds import Feed, load_feeds
-from scripts.files import CACHE
 from scripts.manifest import Model, select
 from scripts.options import models_argument
 
@@ -78,28 +78,25 @@ def _run(path: Path, feeds: list[Feed]) -> Results:
 
 
 def _rows(model: Model) -> list[list[str]]:
-    paths = {
-        tool.name: CACHE / "bench" / model.name / tool.name / "model.onnx"
-        for tool in SUITES["int8"].contenders
-    }
-    if not any(path.exists() for path in paths.values()):
+    made = {tool: stored(tool, Task(model)) for tool in SUITES["int8"].tools}
+    if None in made.values():
         raise click.ClickException(f"Run `python -m scripts.bench --suite int8 {model.name}` first.")
     task, feeds = TASKS[model.name], load_feeds(model.heldout)
     expected, rows = _run(model.path, feeds), []
-    for tool, path in paths.items():
+    for tool, result in made.items():
         agreement = "failed"
-        # A peer that failed may have left the model that it started from. Its record tells.
-        if not any(json.loads(record.read_text())["exit_code"] for record in path.parent.glob("*-*.json")):
+        if not result.failure:  # a peer that failed may have left the model that it started from
+            path = path_of(tool, Task(model))
             with contextlib.suppress(Exception):  # ONNX Runtime's exceptions share no narrower base
                 agreement = "{} of {}".format(*task(expected, _run(path, feeds), feeds))
-        rows.append([model.name, tool, task.__name__.replace("_", " "), agreement])
+        rows.append([model.name, tool.name, task.__name__.replace("_", " "), agreement])
     return rows
 
 
 @click.command()
 @models_argument
 def main(models: list[Model]) -> None:
-    """Agreement with the original on the held-out samples. Run it right after the int8 suite."""
+    """Agreement with the original on the held-out samples."""
     chosen = models or select(list(TASKS))
     if unknown := [model.name for model in chosen if model.name not in TASKS]:
         raise click.BadParameter(f"{', '.join(unknown)} has no task. Choose from: {', '.join(TASKS)}")
