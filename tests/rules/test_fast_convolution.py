@@ -3,7 +3,7 @@ import pytest
 
 from onnxopt.rules.conv.bilinear import direct, fourier, winograd
 from onnxopt.rules.conv.methods import METHODS
-from tests.kit import assert_same, check, feed_for, model, rewrite, run, weights
+from tests.kit import assert_same, batchnorm, check, feed_for, model, rewrite, run, weights
 
 # From less than one tile to several strips, and an empty batch.
 SIZES = (
@@ -16,7 +16,7 @@ SIZES = (
 
 def fast(text, variant, **parts):
     result = check(text, choose={"fast_convolution": variant}, **{"sizes": SIZES, **parts})
-    assert "Conv" not in result.ops
+    assert "fast_convolution" in result.rules
     return result
 
 
@@ -27,6 +27,9 @@ def fast(text, variant, **parts):
         winograd(6, 3),
         winograd(8, 5),
         winograd(6, 2),
+        winograd(7, 3),
+        winograd(9, 3),
+        winograd(10, 7),
         fourier(16, 7),
         fourier(32, 11),
         direct(3),
@@ -35,7 +38,7 @@ def fast(text, variant, **parts):
 def test_algorithm_is_a_correlation(algorithm):
     x, w = weights(algorithm.span).astype(float), weights(algorithm.kernel.shape[1]).astype(float)
     result = algorithm.result @ ((algorithm.kernel @ w) * (algorithm.data @ x))
-    np.testing.assert_allclose(result, np.correlate(x, w), atol=1e-12)
+    np.testing.assert_allclose(result, np.correlate(x, w), atol=1e-11)
 
 
 @pytest.mark.parametrize("variant", [name for name in METHODS if "32" not in name and "64" not in name])
@@ -84,9 +87,10 @@ def test_chain_changes_layout_only_at_its_ends():
     assert fast(CHAIN % "Relu(a)", "Winograd 6, strips", **CHAIN_WEIGHTS).ops.count("Transpose") == 2
 
 
-def test_file_does_not_grow_with_the_transformed_weights():
+@pytest.mark.parametrize("variant", ["Winograd 8", "Winograd 8 by rows, strips"])
+def test_file_does_not_grow_with_the_transformed_weights(variant):
     before = model("(float[N,64,H,W] x) => (float[N,64,?,?] y) { y = Conv(x, w) }", w=weights(64, 64, 3, 3))
-    after = rewrite(before, choose={"fast_convolution": "Winograd 8"}).proto
+    after = rewrite(before, choose={"fast_convolution": variant}).proto
     assert after.ByteSize() < 1.1 * before.ByteSize()
     feed = feed_for(before, {"N": 1, "H": 20, "W": 20})
     assert_same(run(before, feed), run(after, feed, optimized=True))
@@ -112,3 +116,61 @@ def test_declines(attributes, shape, settings, reason):
         declines=reason,
         **settings,
     )
+
+
+BY_ROWS = ["Winograd 7 by rows", "Winograd 8 by rows, strips"]
+
+
+@pytest.mark.parametrize("variant", BY_ROWS)
+@pytest.mark.parametrize(
+    ("attributes", "kernel", "opset"),
+    [("pads=[2,0,0,2], dilations=[1,2]", (3, 2), 11), ("pads=[0,0,4,0]", (5, 1), 22)],
+)
+def test_rows_with_any_padding(variant, attributes, kernel, opset):
+    text = f"(float[N,17,H,W] x) => (float[N,3,?,?] y) {{ y = Conv<{attributes}>(x, w, b) }}"
+    fast(text, variant, w=weights(3, 17, *kernel), b=weights(3), opset=opset, ir=10)
+
+
+@pytest.mark.parametrize("attributes", ["pads=[2,1,2,1]", "pads=[1,3,1,0]", "dilations=[2,1]"])
+def test_rows_need_pixels_and_adjacent_taps(attributes):
+    text = f"(float[N,2,H,W] x) => (float[N,2,?,?] y) {{ y = Conv<{attributes}>(x, w) }}"
+    check(text, choose={"fast_convolution": BY_ROWS[0]}, w=weights(2, 2, 3, 3), becomes=["Conv"])
+
+
+BLOCK = """(float[N,2,H,W] x) => (float[N,2,H,W] y) {
+    a = Conv<pads=[1,1,1,1]>(x, w, b)  s = Sigmoid(a)  silu = Mul(a, s)
+    c = Conv<pads=[1,1,1,1]>(silu, w2, b)  p = PRelu(c, slope)  sum = Add(p, silu)
+    n = BatchNormalization(sum, gamma, beta, mean, var)  both = Concat<axis=1>(n, x)
+    y = Conv<pads=[1,1,1,1]>(both, w3) }"""
+BLOCK_WEIGHTS = {**CHAIN_WEIGHTS, **batchnorm(2), "slope": weights(2, 1, 1), "w3": weights(2, 4, 3, 3)}
+
+
+@pytest.mark.parametrize("variant", [*BY_ROWS, "Winograd 6, strips", "Winograd 4, weights first"])
+def test_chain_through_activations_residuals_and_concats(variant):
+    result = fast(BLOCK, variant, **BLOCK_WEIGHTS)
+    assert result.rules.count("fast_convolution") == 3
+    if "by rows" in variant:
+        values = {output for node in result.proto.graph.node for output in node.output}
+        assert values.isdisjoint({"silu", "n", "both"})
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "r = Relu(a)  y = Add(r, plane)",
+        "r = Relu(a)  m = ReduceMean<axes=[1]>(x)  y = Mul(r, m)",
+        "r = Relu(a)  c = Softmax<axis=1>(r)  y = Add(r, c)",
+        "r = Tanh(a)  c = Softmax<axis=1>(a)  y = Add(r, c)",
+    ],
+)
+def test_epilogue_ends_before_what_tiles_cannot_do(tail):
+    text = f"(float[1,2,5,2] x) => (float[1,2,5,2] y) {{ a = Conv<pads=[1,1,1,1]>(x, w, b)  {tail} }}"
+    assert fast(text, BY_ROWS[1], plane=weights(2), sizes=({},), **CHAIN_WEIGHTS).ops[-1] in ("Add", "Mul")
+
+
+def test_rows_run_in_the_blocked_layout_with_any_batch():
+    before = model(BLOCK, **BLOCK_WEIGHTS)
+    after = rewrite(before, choose={"fast_convolution": BY_ROWS[1]}).proto
+    for size in SIZES:
+        feed = feed_for(before, size)
+        assert_same(run(before, feed), run(after, feed, optimized=True))

@@ -9,11 +9,14 @@ import numpy as np
 
 from onnxopt.graph.values import Array
 
-# By their number; infinity is the last. Pairs of reciprocals keep the matrices well-conditioned.
+# By their number; infinity is the last. A search over simple fractions found these to magnify rounding least.
 _POINTS = {
     4: (0, 1, -1),
     6: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2),
+    7: (1 / 3, -1 / 3, 3 / 4, -3 / 4, 2, -2),
     8: (0, 1, -1, 1 / 2, -1 / 2, 2, -2),
+    9: (1 / 4, -1 / 4, 3 / 4, -3 / 4, 1, -1, 5 / 2, -5 / 2),
+    10: (0, 2 / 5, -2 / 5, 3 / 4, -3 / 4, 4 / 3, -4 / 3, 5 / 2, -5 / 2),
 }
 
 

@@ -1,160 +1,48 @@
-"""Winograd and FFT convolution: one construction, with another set of matrices for each."""
+"""Fast convolution: the rule that offers Winograd's method and the FFT to the tuner."""
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Sequence
+from onnx_ir import Node
 
-import numpy as np
-from onnx_ir import Node, Value
-
-from onnxopt.analysis.fusable import as_activation
-from onnxopt.analysis.rounding import EXPOSE_LEAKS, reorders
+from onnxopt.analysis.rounding import EXPOSE_LEAKS, magnified
 from onnxopt.analysis.sample_shapes import sample_shape
-from onnxopt.analysis.sizes import size_of
-from onnxopt.analysis.views import axes_of, to_channels_first
-from onnxopt.graph.marks import Mark
-from onnxopt.graph.nodes import first_input, given_inputs
-from onnxopt.graph.values import Array
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
-from onnxopt.rules.conv.bilinear import Bilinear
-from onnxopt.rules.conv.common import (
-    NEEDS_OPSET_11,
-    Convolution,
-    as_convolution,
-    channels_first,
-    channels_last,
-)
-from onnxopt.rules.conv.methods import METHODS, Method, shortlist
-from onnxopt.rules.conv.scan import scan
-from onnxopt.rules.conv.tiling import Pixels, Tiling
-
-# Marks an image that was gathered from rows of which the last is all zeros.
-_ENDS_IN_ZEROS = Mark[bool]("ends in zeros")
+from onnxopt.rules.conv.bilinear import winograd
+from onnxopt.rules.conv.common import NEEDS_OPSET_11, as_convolution
+from onnxopt.rules.conv.epilogue import epilogue_of
+from onnxopt.rules.conv.methods import METHODS, Problem, RowMethod, shortlist
+from onnxopt.rules.conv.rows import convolve_rows, is_never_empty
+from onnxopt.rules.conv.tiles import convolve_tiles
 
 
 @rule(op("Conv", name="node"), stage=Stage.CHOICE, variants=list(METHODS), spreads=True)
-@reorders(EXPOSE_LEAKS)
 def fast_convolution(g: Builder, node: Node, variant: str) -> Outcome:
     """Conv(x, w) = Aᵀ·[(G·w) ⊙ (Bᵀ·x)] on each tile of x, by Winograd's method or the FFT.
 
     The number in a variant is the side of its input tile. The runtime transforms the weights at load, so
-    the file does not grow. A NaN or an infinity in x spreads over its tile.
+    the file does not grow. The elementwise ops after the Conv run on the tiles too. A NaN or an infinity in
+    x spreads over its tile.
     """
     conv, method = as_convolution(node), METHODS[variant]
     if conv is None or max(conv.window.strides) > 1 or max(conv.window.kernel) == 1 or conv.axes > 2:
         return None
-    shape, algorithms = sample_shape(g, conv.result), method.algorithms(conv)
-    if algorithms is None or (shape is not None and variant not in shortlist(conv, shape)):
+    if not method.fits(conv.window) or (isinstance(method, RowMethod) and not is_never_empty(conv)):
         return None
-    if g.options.low_memory and method.make is not None:
+    if (shape := sample_shape(g, node.outputs[0])) is not None:
+        problem = Problem(conv.window, conv.layer.in_channels, shape, is_threaded=g.options.threads != 1)
+        if variant not in shortlist(problem):
+            return None
+    if g.options.low_memory and method.enlarges_weights:
         return Declined("the transformed weights are larger, and --low-memory was given")
     if g.opset < 11:
         return NEEDS_OPSET_11
-    source = _pixels(g, conv)
-    tiling = Tiling(g, size_of(g, source.index, range(conv.axes + 1)), conv.window, algorithms, method.strip)
-    program = _Program(g, conv, method, algorithms, source.rows, tiling.filled)
-    reads = tiling.reads(source)
-    results = program(reads) if method.strip is None else scan(g, program, reads)
-    pixels = tiling.writes(g.op("Reshape", results, [-1, conv.layer.out_channels]))
-    image = g.op("Gather", pixels.rows, pixels.index)
-    if method.strip is not None and _keeps_zero(conv):
-        _ENDS_IN_ZEROS.set(image, True)
-    return conv.replace(g, channels_first(g, image, conv.axes), note=variant)
-
-
-def _keeps_zero(conv: Convolution) -> bool:
-    activation = None if conv.activation is None else as_activation(conv.activation)
-    if activation is not None and activation.name == "Clip":
-        return activation.parameters[0] <= 0 <= activation.parameters[1]
-    return activation is None or activation.name in ("Relu", "LeakyRelu", "Tanh")
-
-
-def _pixels(g: Builder, conv: Convolution) -> Pixels:
-    """The input as rows. Those of a fast convolution just before are read where they lie."""
-    transpose = conv.x.producer()
-    if transpose is not None and axes_of(transpose) == to_channels_first(conv.axes + 2):
-        image = first_input(transpose)
-        if _ENDS_IN_ZEROS.get(image) and (gather := image.producer()) is not None:
-            rows, index = given_inputs(gather)
-            return Pixels(g.op("Identity", rows), index)
-    # Reading the shape of the input itself would cost a second copy out of the blocked layout.
-    image = channels_last(g, conv.x, conv.axes)
-    size = size_of(g, image, range(conv.axes + 1))
-    index = g.op("Reshape", g.op("Range", 0, g.op("ReduceProd", size, keepdims=0), 1), size)
-    rows = g.op("Reshape", image, [-1, conv.layer.in_channels])
-    return Pixels(g.op("Pad", rows, [0, 0, 1, 0]), index)
-
-
-class _Program:
-    """From the row numbers that one strip reads to its results, as [position in the tile, slot, channel]."""
-
-    def __init__(
-        self,
-        g: Builder,
-        conv: Convolution,
-        method: Method,
-        algorithms: Sequence[Bilinear],
-        rows: Value,
-        filled: Value,
-    ) -> None:
-        self._g, self._conv, self._method, self._rows = g, conv, method, rows
-        self._algorithms = [algorithm for algorithm in algorithms if algorithm.span > 1]
-        self._products = math.prod(algorithm.products for algorithm in algorithms)
-        self._weights = self._transformed_weights()
-        self._bias = self._wide_bias(filled)
-
-    def _transformed_weights(self) -> Value:
-        g, stored = self._g, self._conv.weights()
-        by_tap = stored.reshape(*stored.shape[:2], -1).transpose(
-            (2, 0, 1) if self._method.weights_first else (2, 1, 0)
-        )
-        if self._method.make is None:
-            return g.constant(by_tap.reshape(-1, by_tap.shape[2]))
-        transform = functools.reduce(np.kron, (algorithm.kernel for algorithm in self._algorithms))
-        weights = g.op("MatMul", transform.astype(np.float32), by_tap.reshape(len(by_tap), -1))
-        return g.op("Reshape", weights, [self._products, *by_tap.shape[1:]])
-
-    def _wide_bias(self, filled: Value) -> Value | None:
-        """The bias for a whole row of the last Gemm, which is far quicker than broadcasting it."""
-        g, bias = self._g, self._conv.bias()
-        if bias is None:
-            return None
-        if self._method.weights_first:
-            wide = g.op("Reshape", g.op("Tile", bias[:, None], g.op("Concat", [1], filled, axis=0)), [-1])
-        else:
-            wide = g.op("Tile", bias, filled)
-        if self._method.strip is not None:  # The blank gets none.
-            wide = g.op("Pad", wide, [0, bias.size])
-        if self._method.make is None:
-            return g.op("Reshape", wide, [-1, bias.size])
-        return g.op("Tile", wide, [self._algorithms[1].outputs]) if len(self._algorithms) > 1 else wide
-
-    def __call__(self, reads: Value) -> Value:
-        g, inputs = self._g, self._conv.layer.in_channels
-        if self._method.make is None:
-            patches = g.op("Flatten", g.op("Gather", self._rows, g.op("Transpose", reads, perm=[1, 0])))
-            return self._conv.activate(g, g.op("Gemm", patches, self._weights, self._bias))
-        spectra = self._transform(g.op("Gather", self._rows, reads), [a.data for a in self._algorithms], None)
-        spectra = g.op("Reshape", spectra, [self._products, -1, inputs])
-        if self._method.weights_first:
-            products = g.op("MatMul", self._weights, g.op("Transpose", spectra, perm=[0, 2, 1]))
-        else:
-            products = g.op("MatMul", spectra, self._weights)
-        result = self._conv.activate(
-            g, self._transform(products, [a.result for a in self._algorithms], self._bias)
-        )
-        if not self._method.weights_first:
-            return result
-        area = math.prod(algorithm.outputs for algorithm in self._algorithms)
-        return g.op(
-            "Transpose", g.op("Reshape", result, [area, self._conv.layer.out_channels, -1]), perm=[0, 2, 1]
-        )
-
-    def _transform(self, x: Value, matrices: Sequence[Array], bias: Value | None) -> Value:
-        """Apply a matrix along each leading axis. One axis at a time is far less work than all at once."""
-        g, (outer, *inner) = self._g, (matrix.astype(np.float32) for matrix in matrices)
-        if inner:
-            x = g.op("MatMul", inner[0], g.op("Reshape", x, [outer.shape[1], inner[0].shape[1], -1]))
-        return g.op("Gemm", outer, g.op("Reshape", x, [outer.shape[1], -1]), bias)
+    if (refusal := magnified(g, node.outputs, EXPOSE_LEAKS)) is not None:
+        return refusal
+    epilogue = epilogue_of(node.outputs[0])
+    if isinstance(method, RowMethod):
+        algorithm = winograd(method.span, conv.window.kernel[0])
+        result = convolve_rows(g, conv, epilogue, algorithm, in_strips=method.in_strips)
+    else:
+        result = convolve_tiles(g, conv, epilogue, method)
+    g.consume(node, *epilogue.nodes)
+    return g.replace_values({epilogue.result: result}, note=variant)

@@ -1,84 +1,154 @@
-"""The variants of a tiled convolution, and a count of each one's work that rules most of them out."""
+"""The variants of a fast convolution, and an estimate of each one's cost that rules most of them out."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from onnxopt.graph.window import Window
 from onnxopt.rules.conv.bilinear import Bilinear, direct, fourier, winograd
-from onnxopt.rules.conv.common import Convolution
 
 # The cost of moving one number, in multiply-adds.
 _MOVE = 10
-# What a core can keep near at hand, between its caches.
-_CACHE_BYTES = 8 * 2**20
-# The count is rough, so anything this close to the best is timed.
-_MARGIN = 1.2
+# The numbers that fit in a core's own cache, and those that it can keep in the shared one.
+_OWN_CACHE, _SHARED_CACHE = 2**19, 2**21
+# The estimates are rough, so anything this close to the best is timed.
+_MARGIN = 1.15
+# Against rows, tiles of pixels cost this much more than estimated: their layout is dearer to enter and leave.
+_TILE_HANDICAP = 1.3
 # Tiles to a strip: enough to pay for reading the weights once more.
 _STRIP = 128
+_BLOCK = 16
 
 
 @dataclass(frozen=True)
-class Method:
+class Problem:
+    """A convolution at the size for which it is tuned."""
+
+    window: Window
+    inputs: int
+    result_shape: tuple[int, ...]
+    is_threaded: bool
+
+    @property
+    def outputs(self) -> int:
+        return self.result_shape[1]
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.result_shape) // self.outputs
+
+    @property
+    def plain_cost(self) -> float:
+        return (self.pixels + _MOVE) * self.outputs * self.inputs * math.prod(self.window.kernel)
+
+
+@dataclass(frozen=True)
+class TileMethod:
+    """A transform along every axis. With no `make`, the tiles are multiplied as they are."""
+
     make: Callable[[int, int], Bilinear] | None
     span: int
     strip: int | None = None
     # With few tiles, the runtime spends longer rearranging the right operand of a MatMul than using it.
     weights_first: bool = False
 
-    def algorithms(self, conv: Convolution) -> list[Bilinear] | None:
-        """One for each axis, or None if the kernel does not fit the tile."""
-        kernel = conv.window.kernel
-        if self.make is None:
-            return [direct(taps) for taps in kernel]
-        if max(kernel) >= self.span:
-            return None
-        return [direct(1) if taps == 1 else self.make(self.span, taps) for taps in kernel]
+    @property
+    def enlarges_weights(self) -> bool:
+        return self.make is not None
+
+    def fits(self, window: Window) -> bool:
+        return self.make is None or max(window.kernel) < self.span
+
+    def algorithms(self, window: Window) -> list[Bilinear]:
+        """One algorithm for each axis."""
+        return [
+            direct(taps) if self.make is None or taps == 1 else self.make(self.span, taps)
+            for taps in window.kernel
+        ]
+
+    def cost(self, problem: Problem) -> float:
+        """The estimated cost, which is infinite where another arrangement of the same tiles is better."""
+        algorithms, inputs, outputs = self.algorithms(problem.window), problem.inputs, problem.outputs
+        axes = zip(problem.result_shape[2:], algorithms, problem.window.dilations, strict=True)
+        per_image = math.prod(d * math.ceil(size / (a.outputs * d)) for size, a, d in axes)
+        tiles, products = problem.result_shape[0] * per_image, math.prod(a.products for a in algorithms)
+        fits = tiles * products * (inputs + outputs) <= _SHARED_CACHE
+        if self.strip is not None:
+            is_apt = tiles > self.strip
+        else:
+            is_apt = tiles <= 100 if self.weights_first else tiles > 32 and (fits or tiles <= _STRIP)
+        transforms = sum(
+            inputs * (a.span + 1.5 * _MOVE) + outputs * (a.outputs + _MOVE) for a in algorithms if a.span > 1
+        )
+        per_product = inputs * outputs + _MOVE * inputs + transforms
+        return products * (tiles * per_product + _MOVE * inputs * outputs) if is_apt else math.inf
+
+
+@dataclass(frozen=True)
+class RowMethod:
+    """Winograd's method along the height only."""
+
+    span: int
+    in_strips: bool
+    enlarges_weights = True
+
+    def fits(self, window: Window) -> bool:
+        return len(window.kernel) == 2 and 1 < window.kernel[0] < self.span and window.dilations[0] == 1
+
+    def cost(self, problem: Problem) -> float:
+        """The estimated cost, which is infinite where the other of strips and whole images is better."""
+        (taps, columns), (batch, _, height, width) = problem.window.kernel, problem.result_shape
+        inputs, outputs = (count + -count % _BLOCK for count in (problem.inputs, problem.outputs))
+        pixels = batch * math.ceil(height / (self.span - taps + 1)) * self.span * width
+        filters, buffers = columns * inputs * outputs, pixels * (inputs + outputs)
+        # Each strip reads all the weights, and a whole image's tiles all pass through memory.
+        has_large_weights = self.span * filters > _OWN_CACHE
+        if self.in_strips:
+            is_apt = not has_large_weights or buffers > _SHARED_CACHE
+        else:
+            is_apt = (has_large_weights or problem.is_threaded) and buffers <= 2 * _SHARED_CACHE
+        moves = _MOVE * (4 * inputs + 3 * outputs)
+        return pixels * (filters + moves) + _MOVE * self.span * filters if is_apt else math.inf
 
 
 _TILES = {
     **{f"Winograd {span}": (winograd, span) for span in (4, 6, 8)},
     **{f"FFT {span}": (fourier, span) for span in (16, 32, 64)},
 }
-METHODS = {
-    **{name: Method(*tile) for name, tile in _TILES.items()},
-    **{f"{name}, weights first": Method(*tile, weights_first=True) for name, tile in _TILES.items()},
-    **{f"{name}, strips": Method(*tile, strip=_STRIP) for name, tile in _TILES.items()},
-    "direct, strips": Method(None, 1, strip=1024),
+METHODS: dict[str, TileMethod | RowMethod] = {
+    **{f"Winograd {span} by rows": RowMethod(span, in_strips=False) for span in range(6, 11)},
+    **{f"Winograd {span} by rows, strips": RowMethod(span, in_strips=True) for span in range(6, 11)},
+    **{name: TileMethod(*tile) for name, tile in _TILES.items()},
+    **{f"{name}, weights first": TileMethod(*tile, weights_first=True) for name, tile in _TILES.items()},
+    **{f"{name}, strips": TileMethod(*tile, strip=_STRIP) for name, tile in _TILES.items()},
+    "direct, strips": TileMethod(None, 1, strip=1024),
 }
 
 
-def shortlist(conv: Convolution, result_shape: tuple[int, ...]) -> list[str]:
-    """The methods that may win at this size."""
-    inputs, outputs = conv.layer.in_channels, conv.layer.out_channels
-    pixels = math.prod(result_shape) // outputs
-    plain = pixels * outputs * inputs * math.prod(conv.window.kernel)
-    costs = {name: _cost(method, conv, result_shape) for name, method in METHODS.items() if method.make}
-    found = [name for name, cost in costs.items() if cost < min(0.95 * plain, _MARGIN * min(costs.values()))]
+@functools.lru_cache(maxsize=256)
+def shortlist(problem: Problem) -> list[str]:
+    """The names of the methods that may win."""
+    costs = {
+        name: cost
+        for name, method in METHODS.items()
+        if method.enlarges_weights and method.fits(problem.window)
+        if (cost := method.cost(problem)) < 0.9 * problem.plain_cost
+    }
+    ranked = sorted(costs, key=costs.__getitem__)
+    # Methods by rows differ only in how their tiles fill the height, which the estimate knows.
+    by_rows = {m.in_strips: name for name in reversed(ranked) if isinstance(m := METHODS[name], RowMethod)}
+    tiled = [name for name in ranked if isinstance(METHODS[name], TileMethod)]
+    found = [name for name in tiled[:2] if costs[name] < _MARGIN * costs[tiled[0]]]
     # The largest Winograd tile may prove too inexact, so the next is timed beside it.
-    smaller = (name.replace("Winograd 8", "Winograd 6") for name in list(found))
-    found += [name for name in smaller if name not in found and costs[name] < 0.95 * plain]
+    if found and found[0].startswith("Winograd 8") and (smaller := found[0].replace("8", "6")) in costs:
+        found = [found[0], smaller]
+    to_beat = min((costs[name] for name in by_rows.values()), default=math.inf)
+    found = [*by_rows.values(), *(name for name in found if _TILE_HANDICAP * costs[name] < to_beat)]
     # The direct method saves no arithmetic, but it can start a chain without a change of layout.
-    is_start = pixels > 4096 and conv.axes == 2 and inputs <= 4 and outputs >= 16
-    return found or ["direct, strips"] * is_start
-
-
-def _cost(method: Method, conv: Convolution, result_shape: tuple[int, ...]) -> float:
-    algorithms = method.algorithms(conv)
-    if algorithms is None:
-        return math.inf
-    inputs, outputs = conv.layer.in_channels, conv.layer.out_channels
-    axes = zip(result_shape[2:], algorithms, conv.window.dilations, strict=True)
-    tiles = result_shape[0] * math.prod(d * math.ceil(size / (a.outputs * d)) for size, a, d in axes)
-    products = math.prod(algorithm.products for algorithm in algorithms)
-    fits = 4 * tiles * products * (inputs + outputs) <= _CACHE_BYTES
-    if method.strip is not None:
-        is_apt = tiles > method.strip
-    else:
-        is_apt = tiles <= 100 if method.weights_first else tiles > 32 and (fits or tiles <= _STRIP)
-    transforms = sum(
-        inputs * (a.span + 1.5 * _MOVE) + outputs * (a.outputs + _MOVE) for a in algorithms if a.span > 1
-    )
-    per_product = inputs * outputs + _MOVE * inputs + transforms
-    return products * (tiles * per_product + _MOVE * inputs * outputs) if is_apt else math.inf
+    is_stem = len(problem.window.kernel) == 2 and problem.inputs <= 4 and problem.outputs >= _BLOCK
+    if not found and is_stem and problem.pixels > 4096:
+        return ["direct, strips"]
+    return found
