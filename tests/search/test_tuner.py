@@ -19,9 +19,9 @@ def timer(alone=0.5, whole=0.5, small=0.5, megabytes=10):
 
     def seconds_of(content, feed, is_region):
         share = alone if is_region else whole if feed["x"].shape[-1] == 28 else small
-        return 0.01 * (share if b"GatherElements" in content else 1)
+        return 0.01 * (share if b"Range" in content else 1)
 
-    return FakeTimer(seconds_of, lambda content: megabytes if b"GatherElements" in content else 10)
+    return FakeTimer(seconds_of, lambda content: megabytes if b"Range" in content else 10)
 
 
 def optimize(proto=None, **options):
@@ -38,7 +38,7 @@ def test_winners_are_kept_checked_and_replayed(tmp_path):
     assert [each.chosen.split()[0] for each in decisions(report)] == ["Winograd"] * 2
     assert decisions(report)[0].milliseconds["as it is"] == 10
     assert (report.check.method, report.rollbacks) == ("end to end", [])
-    assert "Conv" not in report.after.ops
+    assert "Range" in report.after.ops
 
     plan = tmp_path / "plan.json"
     plan.write_text(report.to_json())
@@ -49,7 +49,7 @@ def test_winners_are_kept_checked_and_replayed(tmp_path):
 
 def test_equal_layers_are_timed_once():
     proto = network()
-    proto.graph.node[1].op_type = "Softsign"
+    proto.graph.node[1].op_type = "Softmax"
     assert len(decisions(optimize(proto, verify=False, timer=(counting := timer()))[1])) == 2
     assert counting.regions_timed == 1
 
