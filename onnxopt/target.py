@@ -20,8 +20,15 @@ class Stage(enum.Enum):
     CONVERT = enum.auto()
     # ONNX Runtime's fused ops, which no other rule can see into.
     FUSE = enum.auto()
+    # Loops over parts of the input, applied only where the whole model measures a gain.
+    SCHEDULE = enum.auto()
     # Forms that ONNX Runtime needs and that other rules would undo. No rule runs after these.
     FINISH = enum.auto()
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether its rules apply only where a search chooses them."""
+        return self in (Stage.CHOICE, Stage.SCHEDULE)
 
 
 CPU_PROVIDER = "CPUExecutionProvider"

@@ -16,7 +16,9 @@ STAGES = {
     "runtime": "for the target ort-cpu",
     "choice": "for ort-cpu, where the tuner measures a gain",
     "convert": "when `--precision` asks for it",
-    "fuse": "for ort-cpu, after every other rule",
+    "fuse": "for ort-cpu, after the choices",
+    "schedule": "for ort-cpu, where the whole model measures a gain",
+    "finish": "for ort-cpu, after every other rule",
 }
 INTRODUCTION = """\
 # Rules

@@ -200,7 +200,7 @@ def rewrite(proto, *, choose=None, timer=None, **options):
         job.rules = [rule for rule in job.rules if not (choose and rule.stage is Stage.FUSE)]
         driver = Pipeline(job).run(job.converted(job.load()))
         if choose:
-            driver.run(Stage.CHOICE, choose=lambda site: choose.get(site.rule.name))
+            driver.run(Stage.CHOICE, Stage.SCHEDULE, choose=lambda site: choose.get(site.rule.name))
     assert not driver.journal.faults
     return Rewritten(serialize(driver.model), driver.journal)
 

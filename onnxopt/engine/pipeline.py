@@ -20,6 +20,7 @@ from onnxopt.search.converters import converter_for
 from onnxopt.search.fingerprint import fingerprint
 from onnxopt.search.passes import fuse
 from onnxopt.search.plan import Plan
+from onnxopt.search.schedule.scheduler import Scheduler, separated
 from onnxopt.text import counted, some
 
 
@@ -34,7 +35,9 @@ class Pipeline:
         self._stored = None
         if options.plan is not None:
             self._stored = read_plan(Path(options.plan), self._fingerprint, options.precision)
-        self._tuner = Tuner(job, self._stored)
+        scheduling, others = separated(self._stored)
+        self._scheduler, self._tuner = Scheduler(job, scheduling), Tuner(job, others)
+        self._tuner.tune_on(self._scheduler.part)
         self.converter = converter_for(job, self._tuner, self._stored)
         self._carried_out = Plan()
 
@@ -48,7 +51,11 @@ class Pipeline:
         options = self.job.options
         if options.precision_spec.is_exact and not options.target_spec.runs(Stage.CHOICE):
             return None
-        return replace(self._carried_out, fingerprint=self._fingerprint, seconds=self._tuner.seconds)
+        return replace(
+            self._carried_out,
+            fingerprint=self._fingerprint,
+            seconds=max(self._tuner.seconds, self._scheduler.seconds),
+        )
 
     def run(
         self,
@@ -62,14 +69,19 @@ class Pipeline:
         job, target = self.job, self.job.options.target_spec
         driver = job.driver(model, denied, limit=limit, inspector=inspector)
         driver.run(Stage.SIMPLIFY)
+        self._scheduler.study(driver)
         driver.run(Stage.SIMPLIFY, Stage.RESTRUCTURE)
         if target.runs(Stage.RUNTIME):
             driver.run(Stage.SIMPLIFY, Stage.RUNTIME)
+        if target.runs(Stage.SCHEDULE):
+            self._scheduler.decide(driver, self._tuner.deadline)
         plan = self.converter.convert(driver)
         if target.runs(Stage.CHOICE):
             plan = replace(plan, decisions=self._tuner.choose(driver))
         if target.runs(Stage.FUSE):
             fuse(driver)
+        if target.runs(Stage.SCHEDULE):
+            plan = replace(plan, decisions=[*self._scheduler.apply(driver), *plan.decisions])
         if target.runs(Stage.FINISH):
             driver.run(Stage.FINISH)
         if not target.allows_runtime_ops:

@@ -150,7 +150,7 @@ class Driver:
 
     def _settle(self, rules: Iterable[Rule]) -> None:
         """Note that the rules have nothing to do, if their answers depend on the graph and no measurement."""
-        fixed = {rule for rule in self.rules if rule.stage is not Stage.CHOICE}
+        fixed = {rule for rule in self.rules if not rule.stage.is_measured}
         self._settled.update({rule: self._version for rule in rules if rule in fixed})
 
     @property
@@ -200,7 +200,7 @@ class Driver:
         variant: str | None = ""
         if self._is_at_limit:
             return None
-        if site.rule.stage is Stage.CHOICE:
+        if site.rule.stage.is_measured:
             variant = None if sweep.choose is None else sweep.choose(site)
         if variant is None:
             return None
@@ -228,7 +228,7 @@ class Driver:
         added = apply(self.model, patch, proposal.removed, site.root)
         self._fresh.update(near, nested(added))
         self.journal.record(Rewrite(site.id, site.rule.name, before, records(added), patch.note), place)
-        if site.rule.stage not in (Stage.CHOICE, Stage.CONVERT):
+        if not site.rule.stage.is_measured and site.rule.stage is not Stage.CONVERT:
             self.journal.grown_bytes += proposal.added_bytes
         self._version += 1
         self._allowance -= 1

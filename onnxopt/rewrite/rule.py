@@ -62,7 +62,7 @@ def rule(
             patterns,
             function,
             tuple(variants),
-            may_grow or stage in (Stage.CHOICE, Stage.CONVERT),
+            may_grow or stage.is_measured or stage is Stage.CONVERT,
             spreads,
         )
 

@@ -35,6 +35,7 @@ ORDER = {
     "pruning": ("zeros",),
     "quantized": ("pad", "redundant"),
     "recognition": ("activations", "norms", "softmax"),
+    "schedule": ("pieces",),
     "shapes": ("arithmetic", "targets"),
     "standard": ("attention", "gelus", "layers", "norms", "rotary"),
     "views": ("casts", "concats", "expands", "reshapes", "slices"),

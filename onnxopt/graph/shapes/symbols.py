@@ -150,6 +150,14 @@ def are_related(a: Dim, b: Dim) -> bool:
     return not atoms(a).isdisjoint(atoms(b))
 
 
+def depends_on(dim: Hashable, symbol: Dim) -> bool:
+    """Whether the symbol occurs in the size, if only as an argument of a function in it."""
+    if not isinstance(dim, Symbolic):
+        return False
+    arguments = (item for monomial in dim.terms for atom in monomial for item in atom.definition[1])
+    return symbol in dim.atoms or any(depends_on(item, symbol) for item in arguments)
+
+
 def age(dim: Dim) -> list[tuple[Monomial, int]]:
     """A sort key: numbers come first, and then the sizes that were met earliest."""
     return sorted(_terms(dim).items(), reverse=True)

@@ -60,11 +60,16 @@ class Tuner:
             )
             driver.journal.tell(Finding("tuning", "time", text, is_headline=True))
         apply_choices(driver, chosen_variants(decisions))
-        applied = {rewrite.id for rewrite in driver.journal.rewrites}
-        return [
-            each if each.chosen is None or each.id in applied else _not_applied(each, driver)
-            for each in decisions
-        ]
+        return as_carried_out(decisions, driver)
+
+
+def as_carried_out(decisions: list[Decision], driver: Driver) -> list[Decision]:
+    """The decisions, without the variants that are not in the driver's model."""
+    applied = {rewrite.id for rewrite in driver.journal.rewrites}
+    return [
+        each if each.chosen is None or each.id in applied else _not_applied(each, driver)
+        for each in decisions
+    ]
 
 
 def _has_choices(driver: Driver) -> bool:

@@ -1,0 +1,67 @@
+"""Which axis of a model's inputs is the batch, and which values are proven to keep its rows apart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnx_ir import Graph, Node, Value
+
+from onnxopt.analysis.equal_axes import AxisGroup, InputAxis, specialize
+from onnxopt.analysis.rows import independent_rows
+from onnxopt.graph.nodes import first_input, kind, reads, upstream
+from onnxopt.graph.ops import COMPUTE_BOUND, MEASURES
+from onnxopt.graph.values import name_of, rank
+from onnxopt.rewrite import Builder
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The proof that a model can run on parts of its batch.
+
+    It is by name. A name stands for equal values throughout a run, so the proof outlasts later rewrites.
+    """
+
+    # The inputs that have the rows, with their axes.
+    inputs: dict[str, int]
+    # The proof holds in those runs in which the axes of each group are equally long.
+    equal_axes: Sequence[AxisGroup]
+    # The values whose rows are independent and fill an axis, with that axis.
+    values: dict[str, int]
+    # The input [row, token] that hides padding from attention, if there is one.
+    mask: str | None
+
+
+def prove_batch(g: Builder) -> Batch | None:
+    """The proof for the axis that gets furthest, or None if no axis stays independent through a layer."""
+    copy, masks = specialize(g), list(map(name_of, attention_masks(g.model.graph)))
+
+    def proof(group: AxisGroup) -> Batch:
+        rows = independent_rows(
+            copy.nodes, {copy.inputs[name]: axis for name, axis in group}, copy.length(group)
+        )
+        whole = {value: found.axis for value, found in rows.items() if found.is_whole_axis}
+        values = {name_of(old): whole[new] for old, new in copy.copies.items() if new in whole}
+        mask = next((name for name in masks if InputAxis(name, 0) in group), None)
+        return Batch(dict(group), copy.groups, values, mask)
+
+    layers = [name_of(node.outputs[0]) for node in g.model.graph if is_layer(node)]
+    proofs = [(sum(name in each.values for name in layers), each) for each in map(proof, copy.groups)]
+    covered, best = max(proofs, key=lambda pair: pair[0], default=(0, None))
+    return best if covered else None
+
+
+def attention_masks(graph: Graph) -> list[Value]:
+    """The graph's inputs of rank 2 whose contents reach a Softmax or a fused attention past every layer."""
+    starts = [first_input(node) for node in graph if kind(node) == "Softmax"]
+    starts += [v for node in graph if node.op_type.endswith("Attention") for v in node.inputs[3:] if v]
+    between = upstream(starts, lambda node: not is_layer(node) and kind(node) not in MEASURES)
+    sources = {*starts, *(value for node in between for value in reads(node))}
+    return [value for value in graph.inputs if value in sources and rank(value) == 2]
+
+
+def is_layer(node: Node) -> bool:
+    """Whether the node sums products, be it plain, fused or quantized."""
+    return kind(node) in COMPUTE_BOUND or any(
+        word in node.op_type for word in ("Conv", "MatMul", "Attention")
+    )

@@ -1,0 +1,204 @@
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from onnx_ir import DataType, Graph, Node, Value
+
+from onnxopt.analysis.batch import Batch, is_layer, prove_batch
+from onnxopt.analysis.equal_axes import are_equal
+from onnxopt.analysis.nesting import for_each, if_else, obstacle_to_nesting, recomputed
+from onnxopt.analysis.sizes import known_dims
+from onnxopt.graph.marks import Mark
+from onnxopt.graph.nodes import reads, upstream
+from onnxopt.graph.slicing import TO_THE_END
+from onnxopt.graph.values import is_constant, is_pinned, name_of, rank
+from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, rule
+from onnxopt.text import counted
+
+# Of a main graph: a proof that was made before rewrites hid the structure that it rests on.
+BATCH = Mark[Batch]("batch")
+
+
+class Piece(NamedTuple):
+    rows: int
+    # Whether rows of about the same number of real tokens go together.
+    is_by_length: bool = False
+
+    @property
+    def variant(self) -> str:
+        return counted(self.rows, "row") + (" by length" if self.is_by_length else "")
+
+
+_SIZES = (2, 4, 8, 16, 32, 64, 128, 256)
+_PIECES = (Piece(1), *(Piece(rows, is_by_length) for is_by_length in (False, True) for rows in _SIZES))
+PIECES = {piece.variant: piece for piece in _PIECES}
+
+
+@rule(WHOLE_GRAPH, stage=Stage.SCHEDULE, variants=tuple(PIECES))
+def batch_in_pieces(g: Builder, graph: Graph, variant: str) -> Outcome:
+    """f(x) = Concat(f(x[0:n]), f(x[n:2n]), …), where the rows of the batch are proven to be independent.
+
+    The model becomes the body of a Loop. The layers at its end that see one vector for each row stay outside,
+    and so does whatever mixes rows. Texts can be sorted by length first, so that `trim_padding` leaves little
+    padding in any piece. Any batch works: a small one, or inputs that disagree in their sizes, take one trip.
+    """
+    if graph is not g.model.graph or g.opset < 11 or (batch := BATCH.get(graph) or prove_batch(g)) is None:
+        return None
+    piece, results = PIECES[variant], _results(graph, batch)
+    inputs = {value: batch.inputs[name_of(value)] for value in graph.inputs if value.name in batch.inputs}
+    nodes = _body_nodes(graph, inputs, results)
+    if not any(map(is_layer, nodes)) or (piece.is_by_length and batch.mask is None):
+        return None
+    if obstacle := obstacle_to_nesting(nodes, results):
+        return obstacle
+    if any(not rank(value) for value in results):
+        return Declined("the rank of a result is not known")
+    trips = _Trips.of(g, batch, inputs, piece)
+    axes = [batch.values[name_of(value)] for value in results]
+
+    def body(index: Value) -> list[Value]:
+        parts = recomputed(g, nodes, results, trips.inputs_at(index, inputs))
+        return [trips.filled(_moved(g, part, axis, 0)) for part, axis in zip(parts, axes, strict=True)]
+
+    stacks = for_each(g, trips.count, "piece", body)
+    joined = trips.restored(
+        [_joined(g, stack, len(known_dims(v))) for stack, v in zip(stacks, results, strict=True)]
+    )
+    whole = [_moved(g, value, 0, axis) for value, axis in zip(joined, axes, strict=True)]
+    return g.replace_values(dict(zip(results, whole, strict=True)), note=f"pieces of {variant}")
+
+
+@dataclass(frozen=True)
+class _Trips:
+    """The values that tell the Loop which rows each trip takes. Those that are numbers are scalars."""
+
+    g: Builder
+    piece: Piece
+    batch: Value
+    # If it is false, a single trip takes the inputs as they are.
+    is_split: Value
+    count: Value
+    # For each input, the indices of its rows in the order in which they are taken.
+    orders: Sequence[Value]
+
+    @classmethod
+    def of(cls, g: Builder, batch: Batch, inputs: dict[Value, int], piece: Piece) -> _Trips:
+        lengths = [g.op("Gather", g.op("Shape", value), axis) for value, axis in inputs.items()]
+        is_split = g.op("Greater", lengths[0], piece.rows)
+        if (fits := are_equal(g, batch.equal_axes)) is not None:
+            is_split = g.op("And", is_split, fits)
+        count = g.op("Where", is_split, g.op("Div", g.op("Add", lengths[0], piece.rows - 1), piece.rows), 1)
+
+        def as_given() -> list[Value]:
+            return [g.op("Range", 0, length, 1) for length in lengths]
+
+        def by_length() -> list[Value]:
+            return [_argsort(g, _text_lengths(g, g.model.value(batch.mask or "")))] * len(inputs)
+
+        orders = if_else(g, is_split, by_length, as_given) if piece.is_by_length else as_given()
+        return cls(g, piece, lengths[0], is_split, count, orders)
+
+    def inputs_at(self, index: Value, inputs: dict[Value, int]) -> dict[Value, Value]:
+        """The rows for one trip. After a Gather, unlike a Slice, the runtime knows their other dims."""
+        g = self.g
+        step = g.op("Where", self.is_split, [self.piece.rows], [TO_THE_END])
+        start = g.op("Mul", index, step)
+        end = g.op("Add", start, step)
+        return {
+            value: g.op("Gather", value, g.op("Slice", order, start, end), axis=axis)
+            for (value, axis), order in zip(inputs.items(), self.orders, strict=True)
+        }
+
+    def filled(self, part: Value) -> Value:
+        """A trip's result. A Loop stacks only equal shapes, so a remainder repeats its first row."""
+        if self.piece.rows == 1:
+            return part
+        g = self.g
+        rows = g.op("Gather", g.op("Shape", part), 0)
+        wanted = g.op("Range", 0, g.op("Where", self.is_split, self.piece.rows, rows), 1)
+        return g.op("Gather", part, g.op("Where", g.op("Less", wanted, rows), wanted, 0))
+
+    def restored(self, results: list[Value]) -> list[Value]:
+        """The results without the repeated rows, and in the caller's order."""
+        g = self.g
+        if self.piece.rows == 1:
+            return results
+        if not self.piece.is_by_length:
+            end = g.op("Where", self.is_split, self.batch, [TO_THE_END])
+            return [g.op("Slice", value, [0], end) for value in results]
+
+        def unsorted() -> list[Value]:
+            places = _argsort(g, self.orders[0])
+            return [g.op("Gather", value, places) for value in results]
+
+        return if_else(g, self.is_split, unsorted, lambda: results)
+
+
+def _text_lengths(g: Builder, mask: Value) -> Value:
+    """Where the real tokens of each row end. It only orders the rows, so no result depends on it."""
+    is_real = g.op("Cast", g.op("Cast", mask, to=DataType.BOOL), to=DataType.INT32)
+    length = g.op("Cast", g.op("Gather", g.op("Shape", mask), 1), to=DataType.INT32)
+    ends = g.op("Mul", is_real, g.op("Range", 0, length, 1))
+    # Not every runtime reduces an empty axis.
+    padded = g.op("Pad", g.op("Cast", ends, to=DataType.FLOAT), pads=[0, 0, 0, 1])
+    return g.op("ReduceMax", padded, axes=[1], keepdims=0)
+
+
+def _argsort(g: Builder, keys: Value) -> Value:
+    return g.node("TopK", keys, g.op("Shape", keys), outputs=2, largest=0).outputs[1]
+
+
+def _moved(g: Builder, value: Value, source: int, target: int) -> Value:
+    """The value with one axis at another place."""
+    if source == target:
+        return value
+    perm = [axis for axis in range(rank(value) or 0) if axis != source]
+    return g.op("Transpose", value, perm=[*perm[:target], source, *perm[target:]])
+
+
+def _joined(g: Builder, stack: Value, count: int) -> Value:
+    """[trip, row, …] as [trip · row, …], of rank `count`. Each 0 in the target copies a dim that is right."""
+    rows = g.op("ReduceProd", g.op("Slice", g.op("Shape", stack), [0], [2]))
+    target = g.op("Concat", [1], rows, np.zeros(count - 1, np.int64), axis=0)
+    return g.op("Squeeze", g.op("Reshape", stack, target), axes=[0])
+
+
+def _results(graph: Graph, batch: Batch) -> list[Value]:
+    """The last values that are worth computing in pieces."""
+
+    def is_vector(value: Value) -> bool:
+        shape, axis = known_dims(value), batch.values.get(name_of(value))
+        return axis is not None and sum(dim != 1 for at, dim in enumerate(shape) if at != axis) <= 1
+
+    def is_unproven(node: Node) -> bool:
+        return not all(value.name in batch.values for value in node.outputs if value.name)
+
+    def is_in_tail(node: Node) -> bool:
+        """On vectors, a layer reads all its weights for little arithmetic, and so gains from many rows."""
+        return is_unproven(node) or all(is_constant(v) or is_vector(v) for v in (*reads(node), *node.outputs))
+
+    wanted = [value for node in graph for value in node.outputs if is_pinned(value)]
+    for stays_outside in (is_in_tail, is_unproven):
+        tail = dict.fromkeys(upstream(wanted, stays_outside))
+        needed = dict.fromkeys((*wanted, *(value for node in tail for value in reads(node))))
+        results = [value for value in needed if (node := value.producer()) is not None and node not in tail]
+        if any(map(is_layer, upstream(results, lambda _: True))):
+            return results
+    return []
+
+
+def _body_nodes(graph: Graph, batched: Collection[Value], results: Sequence[Value]) -> list[Node]:
+    """The nodes that the results need, but for those that depend on other inputs alone and so run once."""
+    varying, given = set(batched), set(graph.inputs)
+    inside = []
+    for node in upstream(results, lambda _: True):
+        if not varying.isdisjoint(sources := reads(node)):
+            varying.update(node.outputs)
+        elif not given.isdisjoint(sources):
+            given.update(node.outputs)
+            continue
+        inside.append(node)
+    return inside

@@ -1,0 +1,119 @@
+"""Finding the size of the parts in which a model runs fastest."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from onnxopt.graph.io.source import Source
+from onnxopt.job import Job
+from onnxopt.rewrite import Stage
+from onnxopt.rewrite.driver import Driver
+from onnxopt.runtime.process import Feed, RunFailed, Runnable
+from onnxopt.runtime.timing import NOISE, Race
+from onnxopt.search.deadline import Deadline
+from onnxopt.search.plan import ORIGINAL, Decision
+from onnxopt.search.schedule.splits import Split
+from onnxopt.search.variants import VariantBuilder
+
+_PLACE = "graph"
+# A Loop makes a model harder to read and costs a little on a small input, so it must gain this much.
+_LEAST_GAIN = 1 + 2 * NOISE
+_RACE_SECONDS = 0.6
+
+
+def site_id(split: Split) -> str:
+    return f"{split.rule.name}@{_PLACE}"
+
+
+def apply_split(driver: Driver, split: Split, variant: str) -> bool:
+    """Wrap the driver's model in the split's Loop. Returns whether that was done."""
+    split.attach(driver.model.graph)
+    known = len(driver.journal.rewrites)
+    driver.run_rules([split.rule], lambda site: variant if site.id == site_id(split) else None)
+    return len(driver.journal.rewrites) > known
+
+
+class SplitSearch:
+    """Races whole models: first with every other size of part, and then with the neighbours of the best."""
+
+    def __init__(
+        self, job: Job, builder: VariantBuilder, split: Split, workload: Sequence[tuple[Feed, float]]
+    ) -> None:
+        self._job, self._builder, self._split, self._workload = job, builder, split, workload
+        self._variants = split.variants([feed for feed, _ in workload])
+        self._files: dict[str, Source | None] = {}
+        self._obstacle = "it leaves no layer to split"
+        # For each variant that was raced, its mean time over the workload.
+        self._milliseconds: dict[str, float] = {}
+
+    def run(self, deadline: Deadline) -> Decision:
+        try:
+            with self._job.timer.keeping_sessions():
+                chosen, reason = self._choose(deadline)
+        except RunFailed as failure:
+            chosen, reason = None, f"the model did not run while it was tuned: {failure}"
+        return Decision(
+            site_id(self._split), self._split.rule.name, _PLACE, chosen, self._milliseconds, reason
+        )
+
+    def _choose(self, deadline: Deadline) -> tuple[str | None, str]:
+        if not (first := [each for each in self._variants[:5:2] if self._model(each)]):
+            return None, self._obstacle
+        self._milliseconds = self._race([ORIGINAL, *first])
+        while not deadline.has_passed and (untried := self._untried_neighbours(best := self._ranking()[0])):
+            times = self._race([best, *untried])
+            self._milliseconds |= {
+                each: self._milliseconds[best] * times[each] / times[best] for each in untried
+            }
+        most = self._milliseconds[ORIGINAL] / _LEAST_GAIN
+        if not (gaining := [each for each in self._ranking() if self._milliseconds[each] <= most]):
+            return None, "no faster"
+        safe = (each for each in gaining if not self._loses_on_two_threads(each))
+        return (
+            (None, "it loses on two threads") if (chosen := next(safe, None)) is None else (chosen, "faster")
+        )
+
+    def _ranking(self) -> list[str]:
+        """The raced variants, best first. In a tie the larger parts win, which suit more threads."""
+        raced = [each for each in self._variants if each in self._milliseconds]
+        return sorted(
+            raced, key=lambda each: self._milliseconds[each] * (1 - NOISE / 2) ** self._variants.index(each)
+        )
+
+    def _untried_neighbours(self, variant: str) -> list[str]:
+        at = self._variants.index(variant)
+        near = self._variants[max(at - 1, 0) : at + 2]
+        return [each for each in near if each not in self._milliseconds and self._model(each)]
+
+    def _loses_on_two_threads(self, variant: str) -> bool:
+        """A small part gives threads little to share. A race that other programs disturbed shows nothing."""
+        if self._job.options.threads != 1 or (os.cpu_count() or 1) < 2:
+            return False
+        race = self._race_on(self._workload[0][0], [ORIGINAL, variant], threads=2)
+        return not race.is_disturbed and race.speedup(1).median * _LEAST_GAIN < 1
+
+    def _race(self, variants: Sequence[str]) -> dict[str, float]:
+        """The mean time of a run of the workload, for each variant."""
+        races = [(self._race_on(feed, variants), share) for feed, share in self._workload]
+        return {
+            each: sum(share * race.paired_milliseconds(index).median for race, share in races)
+            for index, each in enumerate(variants)
+        }
+
+    def _race_on(self, feed: Feed, variants: Sequence[str], threads: int | None = None) -> Race:
+        entrants = [(model, feed) for each in variants if (model := self._model(each))]
+        return self._job.timer.race(entrants, threads=threads, seconds=_RACE_SECONDS, rounds=(2, 40))
+
+    def _model(self, variant: str) -> Runnable | None:
+        """The model as it would be written, but for the choices. None if the rule does not offer it."""
+        if variant not in self._files:
+            driver = self._builder.copy()
+            driver.run(Stage.FUSE)
+            is_built = variant == ORIGINAL or apply_split(driver, self._split, variant)
+            driver.run(Stage.FINISH)
+            self._files[variant] = self._job.on_disk(driver.model) if is_built else None
+            if (refusal := driver.journal.refusals.get(site_id(self._split))) is not None:
+                self._obstacle = refusal.reason
+        file = self._files[variant]
+        return None if file is None else self._builder.runnable(file)
