@@ -11,7 +11,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
@@ -63,7 +62,7 @@ def specialize(g: Builder) -> Specialized:
 def are_equal(g: Builder, groups: Sequence[AxisGroup]) -> Value | None:
     """A scalar that tells at run time whether the assumption holds. None if it cannot fail."""
     shape_of = functools.cache(lambda name: g.op("Shape", g.model.value(name)))
-    length = functools.cache(lambda each: g.op("Gather", shape_of(each.name), np.int64(each.axis)))
+    length = functools.cache(lambda each: g.op("Gather", shape_of(each.name), each.axis))
     tests = [g.op("Equal", length(first), length(other)) for first, *others in groups for other in others]
     return functools.reduce(functools.partial(g.op, "And"), tests) if tests else None
 

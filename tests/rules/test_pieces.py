@@ -120,7 +120,7 @@ def test_the_proof_gets_through(proto):
         around("t = Transpose<perm=[1,0,2]>(m)  r = Reshape(t, s)  z = Add(r, m)"),
         around("z = Slice(m, zero, n, one)"),
         around("q, a, b = DynamicQuantizeLinear(m)  z = DequantizeLinear(q, a, b)"),
-        around(picking("step")),
+        around(picking("three"), three=3),
         around(picking("length", "k = Range(start, length, step)  j = Sub(k, step)")),
         around(coordinates("q, p"), two=[2]),
     ],
