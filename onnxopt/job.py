@@ -16,8 +16,8 @@ from onnxopt.graph.io.load import load
 from onnxopt.graph.io.save import INLINE_LIMIT, write
 from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
-from onnxopt.inputs.feeds import check_given_shapes
-from onnxopt.inputs.samples import Sample, read_samples
+from onnxopt.inputs.feeds import Request, check_given_shapes
+from onnxopt.inputs.samples import Sample, notes_on, read_samples
 from onnxopt.inputs.workload import Workload, WorkloadSize
 from onnxopt.interface import conversions
 from onnxopt.interface.conversion import Conversion
@@ -31,6 +31,8 @@ from onnxopt.runtime.timer import Entrant, Timer
 
 # Is told what is being worked on, in a few words.
 Progress: TypeAlias = Callable[[str], None]
+# A wrong rule shows on nearly any input, so more would only slow each run. Lossy conversions use all.
+_SAMPLES_FOR_AN_EXACT_CHECK = 6
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Job:
     progress: Progress = lambda _: None
     # Makes the timer, from the runtime and the threads.
     make_timer: Callable[[Runtime, int | None], Timer] = Timer
+    # What the user should know about how the samples were read.
+    sample_notes: Sequence[str] = ()
     # The runtime of the target's provider, unless that is the CPU's. It times, and checks once more.
     provider: Runtime | None = None
 
@@ -94,7 +98,9 @@ class Job:
         for conversion in self.conversions:
             conversion.study(original)
         steps = [conversion.sample for conversion in reversed(self.conversions)]
-        return read_samples(original, self.options.samples, _chain(steps))
+        samples = read_samples(original, self.options.samples, _chain(steps))
+        self.sample_notes = notes_on(samples)
+        return samples
 
     @functools.cached_property
     def reference(self) -> Reference:
@@ -110,20 +116,17 @@ class Job:
             _chain([conversion.feed for conversion in self.conversions]),
             _chain([conversion.outputs for conversion in self.conversions]),
         )
-        # With one row, nothing repeats, and --broadcast has nothing to save.
-        samples, needs_batch = self._samples(model), bool(self.options.broadcast)
-        # Only our own exact rewrites are sure to keep the inner values.
-        looks_inside = self.options.verify and bool(self.rules) and self.options.precision_spec.is_exact
-        return Reference(
-            self.runtime,
-            self.original_file,
-            model,
-            samples,
-            self.options.shapes,
-            adapter,
-            needs_batch=needs_batch,
-            looks_inside=looks_inside,
+        is_exact_rewrite = bool(self.rules) and self.options.precision_spec.is_exact
+        request = Request(
+            self._samples(model),
+            [self.options.shapes],
+            # With one row, nothing repeats, and --broadcast has nothing to save.
+            needs_batch=bool(self.options.broadcast),
+            most_samples=_SAMPLES_FOR_AN_EXACT_CHECK if is_exact_rewrite else None,
         )
+        # Only our own exact rewrites are sure to keep the inner values.
+        looks_inside = self.options.verify and is_exact_rewrite
+        return Reference(self.runtime, self.original_file, model, request, adapter, looks_inside=looks_inside)
 
     @functools.cached_property
     def original_file(self) -> Source:
@@ -139,7 +142,9 @@ class Job:
     def workload(self) -> Workload:
         """The sizes to tune and time at. It has none if the original does not run."""
         reference = self.reference
-        return Workload.of(reference.workload, reference.feed_of, lambda _: None)
+        return Workload.of(
+            reference.workload, reference.feed_of, lambda shapes: reference.sizes.axes.phase(shapes)
+        )
 
     def entrants(self, result: Source, size: WorkloadSize | None = None) -> list[Entrant]:
         """The original and a result, each with its input of one size: by default the main one."""

@@ -15,7 +15,7 @@ import onnx
 from onnxopt.errors import BadInput, unknown_name
 from onnxopt.graph.io.save import INLINE_LIMIT
 from onnxopt.graph.io.source import Source
-from onnxopt.inputs.feeds import Trial
+from onnxopt.inputs.feeds import HOW_TO_GIVE_INPUTS, Trial
 from onnxopt.inputs.recorded import RecordedModel, samples_of
 from onnxopt.job import Job, Progress
 from onnxopt.options import Options, StrPath
@@ -133,5 +133,5 @@ def trials_of(job: Job) -> list[Trial]:
 def does_not_run(source: Source, why: object) -> BadInput:
     return BadInput(
         f"ONNX Runtime cannot run {source.label}: {str(why).rstrip('.')}. "
-        "Give its inputs with --sample or --shape, or its own ops with --custom-ops."
+        f"{HOW_TO_GIVE_INPUTS}. If it has ops of its own, give --custom-ops."
     )

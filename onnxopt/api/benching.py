@@ -20,8 +20,8 @@ from onnxopt.api.arguments import (
 from onnxopt.check.provider import placement
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.source import Source
+from onnxopt.inputs.axes import Shapes
 from onnxopt.inputs.feeds import Trial
-from onnxopt.inputs.sizes import Shapes
 from onnxopt.job import Job, Progress
 from onnxopt.options import Options
 from onnxopt.report.data import Environment, by_op

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from onnxopt.api.arguments import GivenShapes, ModelLike, Paths, Samples, open_job, silently
 from onnxopt.engine.pipeline import Pipeline
 from onnxopt.graph.model import Model
-from onnxopt.inputs.sizes import Shapes
+from onnxopt.inputs.axes import Shapes
 from onnxopt.job import Job, Progress
 from onnxopt.options import Options, TargetName
 from onnxopt.report.data import Summary

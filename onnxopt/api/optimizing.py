@@ -133,6 +133,7 @@ def _prove_once(job: Job) -> tuple[Variant, Report]:
     job.prepare(loaded)
     job.progress("Rewriting")
     attempt, check, timing = proof.run(job.converted(loaded))
+    check.notes.extend(job.sample_notes)
     is_exact = (
         options.precision_spec.is_exact and options.io_precision == "keep" and not options.broadcast_fp16
     )

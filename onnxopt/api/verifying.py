@@ -87,6 +87,7 @@ def verify(
             return replace(result, outcome="undecided", problem=verdict.excuse)
         if verdict.problem is None:
             check = Check.of(verdict)
+            check.notes.extend(job.sample_notes)
             if job.provider is not None:
                 progress(f"Checking on {provider}")
                 there = check_on_provider(job.provider, reference, job.source, other, tolerance)

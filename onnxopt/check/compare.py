@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,6 +13,8 @@ from onnxopt.graph.values import Array
 
 # The largest error allowed, as a share of the output's scale, by the size of a float in bytes.
 _ALLOWED = {2: 1e-2, 4: 1e-4, 8: 1e-9}
+# bfloat16 is compared as float32, and may be off by a few of its own steps of 2⁻⁸.
+_BFLOAT16_SLACK = 200
 # From here up, and at the end of their type's range, numbers are masks or markers.
 SENTINEL = 1e9
 # Milder masks, such as BERT's -10000, are told from data by how far they stand from all other values.
@@ -75,6 +77,9 @@ class Tolerance:
         if (want.dtype, want.shape) != (got.dtype, got.shape):
             change = f"was {want.dtype}{list(want.shape)} and is {got.dtype}{list(got.shape)}"
             return Difference(math.inf, change, (want.dtype, want.ndim) != (got.dtype, got.ndim))
+        if want.dtype.name == "bfloat16":
+            widened = replace(self, slack=self.slack * _BFLOAT16_SLACK)
+            return widened.compare(want.astype(np.float32), got.astype(np.float32), scale)
         if want.dtype.kind != "f":
             return self.compare_labels(want, got, scale)
         if not (finite := np.isfinite(want)).all() or not np.isfinite(got).all():

@@ -23,6 +23,7 @@ from onnxopt.inputs.feeds import Trial
 from onnxopt.runtime.process import Feed
 
 _UNLIMITED = Budget(math.inf)
+_USUAL_LOGIT, _MOST_MAGNIFICATION = 5.0, 10.0
 
 
 @dataclass
@@ -56,6 +57,8 @@ class Measure:
     ) -> Difference:
         """The difference in one output or probe. `is_unusual` is for an input of another scale."""
         want, result, profile = wanted[name], got[name], self._profile(name)
+        if not tolerance.is_lossy and (logits := wanted.get(before_saturation(name))) is not None:
+            tolerance = replace(tolerance, slack=max(tolerance.slack, _magnification(want, logits)))
         # Rounding errors shrink with the values, so an exact check needs no floor on an ordinary input.
         has_floor = tolerance.is_lossy or is_unusual
         whole = tolerance.compare(
@@ -143,6 +146,17 @@ class Measure:
 
 def _are_floats(data: Any) -> TypeGuard[Array]:
     return isinstance(data, np.ndarray) and data.dtype.kind == "f"
+
+
+def _magnification(output: Any, logits: Any) -> float:
+    """How many times the usual rounding error a final Softmax or Sigmoid may show, given its logits.
+
+    Logits are rounded at their own scale, and an output between 0 and 1 moves about as far as they do.
+    """
+    if not _are_floats(output) or np.shape(logits) != output.shape:
+        return 0.0
+    peak = np.abs(ordinary(logits)).max(initial=0, where=logits != output)
+    return min(float(peak) / _USUAL_LOGIT, _MOST_MAGNIFICATION)
 
 
 def _usual_size(results: Sequence[Array], batch_axis: int | None) -> float:

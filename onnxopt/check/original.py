@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,12 +15,13 @@ from onnxopt.check.noise import nudged
 from onnxopt.check.parts import Part, joined_parts
 from onnxopt.check.probes import data_dependent_outputs, find_probes, fragility, noisy_values, saturations
 from onnxopt.check.ties import decisions
+from onnxopt.graph.io.load import load
 from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.graph.values import name_of
 from onnxopt.inputs.edges import EdgeCase, Edges
-from onnxopt.inputs.feeds import Trial, choose_trials
-from onnxopt.inputs.samples import Sample
+from onnxopt.inputs.feeds import Request, Trial, choose_trials
+from onnxopt.inputs.sizes import Sizes
 from onnxopt.runtime.loading import Probes, runnable
 from onnxopt.runtime.process import RUN_SECONDS, Feed, RunFailed, Runnable, Runtime, RuntimeLost, Session
 
@@ -46,11 +47,9 @@ class Original:
         runtime: Runtime,
         source: Source,
         model: Model,
-        samples: Mapping[str, Sample],
-        shapes: Mapping[str, Sequence[int]],
+        request: Request,
         adapter: Adapter,
         *,
-        needs_batch: bool = False,
         looks_inside: bool = False,
     ) -> None:
         """`looks_inside` is for the exact check of our own rewrites, which keep the inner values."""
@@ -61,11 +60,13 @@ class Original:
         self._probes = find_probes(model, self._fragility.deciding)
         self._noisy = noisy_values(model) if self._probes.is_random else set()
         self._joined = {name_of(value): joined_parts(value) for value in model.graph.outputs}
-        self._decisions, self._edges = decisions(model), Edges(model)
+        self._decisions = decisions(model)
         self._sampled = set(layer_inputs(model) if looks_inside else ())
         self._inner = activation_samples(model, self._sampled)
         # The ordinary inputs. The first is the one to time at.
         self.trials: list[Trial] = []
+        # It proposes more shapes like theirs, if there are any.
+        self.sizes: Sizes
         self._edge_cases: list[EdgeCase] | None = None
         # Why the original cannot be run, if it cannot.
         self.failure: str | None = None
@@ -73,7 +74,8 @@ class Original:
             probed = runnable(source, self._probes + self._inner)
             with self._session(probed) as session:
                 run = functools.partial(self._trial, session)
-                self.trials = choose_trials(model, samples, shapes, run, needs_batch=needs_batch)
+                self.trials, self.sizes = choose_trials(model, request, run, lambda: load(source))
+                self._edges = Edges(model, self.sizes.axes)
                 if looks_inside:  # That spares loading the original again.
                     self._try_edges(session)
             if self._probes.is_random:  # The inputs that were tried and rejected have used up some noise.
@@ -109,14 +111,14 @@ class Original:
     @property
     def edge_cases(self) -> list[EdgeCase]:
         """Inputs of other scales, and empty ones."""
-        if self._edge_cases is None:
+        if self._edge_cases is None and self.trials:
             self._edge_cases = []
             with (
                 contextlib.suppress(RunFailed),
                 self._session(runnable(self._source, self._probes)) as session,
             ):
                 self._try_edges(session)
-        return self._edge_cases
+        return self._edge_cases or []
 
     @functools.cached_property
     def measure(self) -> Measure:

@@ -19,7 +19,7 @@ from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.graph.values import name_of
 from onnxopt.inputs.edges import EdgeCase
-from onnxopt.inputs.feeds import Trial, are_finite
+from onnxopt.inputs.feeds import HOW_TO_GIVE_INPUTS, Trial, are_finite
 from onnxopt.inputs.samples import fits
 from onnxopt.runtime.loading import Probes, runnable
 from onnxopt.runtime.process import Feed, RunFailed, Runnable, Session
@@ -114,6 +114,7 @@ class Reference(Original):
                 break
             if (refusal := self._runtime.failure(runnable(source), [], optimized=optimized)) is not None:
                 return Verdict(np.inf, f"the model does not load: {refusal}")
+            excuse = f"no input was found that the original takes ({self.failure}). {HOW_TO_GIVE_INPUTS}"
         return Verdict(excuse=excuse)
 
     def large_cases(self) -> list[EdgeCase]:

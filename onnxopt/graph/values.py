@@ -116,9 +116,13 @@ def rank(value: Value | None) -> int | None:
     return None if shape is None else len(shape)
 
 
-def static_dim(value: Value | None, axis: int) -> int | None:
+def dim_at(value: Value | None, axis: int) -> Dim | None:
     shape = dims(value)
-    dim = shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else None
+    return shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else None
+
+
+def static_dim(value: Value | None, axis: int) -> int | None:
+    dim = dim_at(value, axis)
     return dim if isinstance(dim, int) else None
 
 

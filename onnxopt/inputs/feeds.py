@@ -14,14 +14,24 @@ import numpy as np
 from onnxopt.errors import BadInput, unknown_name
 from onnxopt.graph.model import Model
 from onnxopt.graph.values import is_float, name_of, size
-from onnxopt.inputs.generate import generate
+from onnxopt.inputs.generate import generate, generate_map
+from onnxopt.inputs.ranks import sizes_by_rank
+from onnxopt.inputs.representative import representatives
 from onnxopt.inputs.samples import Sample, check_shape
-from onnxopt.inputs.sizes import VARIATIONS, Shapes, Sizes
-from onnxopt.inputs.uses import switch_settings
+from onnxopt.inputs.sizes import VARIATIONS, Shapes, Sizes, distinct
+from onnxopt.inputs.uses import switch_settings, uses_of
 from onnxopt.runtime.process import Feed, RunFailed, RuntimeLost
 
+HOW_TO_GIVE_INPUTS = (
+    "Give the input's sizes with --shape or its data with --sample, "
+    "or keep the inputs of your own program with `onnxopt record`"
+)
 _MOST_SETTINGS = 4
 _MOST_BRANCHES = 4
+# Where integers have a meaning that we do not see, they are capped at these in turn, for a few shapes.
+_CAPS, _SHAPES_FOR_A_CAP = (1, 0), 4
+# A decoder reads a prompt once, and then writes some dozens of tokens.
+_PREFILL_SHARE = 1 / 64
 
 
 @dataclass(frozen=True)
@@ -37,14 +47,28 @@ class Trial:
 
     @property
     def shapes(self) -> Shapes:
-        return {name: data.shape for name, data in self.feed.items() if isinstance(data, np.ndarray)}
+        return _shapes_of(self.feed)
 
     @property
     def elements(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
 
+@dataclass(frozen=True)
+class Request:
+    """What the user has said about a model's inputs, and what the command needs of them."""
+
+    samples: Mapping[str, Sample] = field(default_factory=dict)
+    # One entry for each size to time at, with the shapes of some inputs.
+    sizes: Sequence[Mapping[str, Sequence[int]]] = ()
+    # Whether a generated input should have many rows, where the user has set no batch size.
+    needs_batch: bool = False
+    # How many samples are used for each size. None stands for all.
+    most_samples: int | None = None
+
+
 def check_given_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Raise BadInput if the shapes do not fit the model's inputs."""
     inputs = {name_of(value): value for value in model.required_inputs}
     for name, shape in shapes.items():
         if name not in inputs:
@@ -55,49 +79,49 @@ def check_given_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Non
 
 
 def choose_trials(
-    model: Model,
-    samples: Mapping[str, Sample],
-    shapes: Mapping[str, Sequence[int]],
-    run: Callable[[Feed], Trial],
-    *,
-    needs_batch: bool = False,
-) -> list[Trial]:
-    """The first is the one to time at. Raises RunFailed if the original accepts no input at all.
+    model: Model, request: Request, run: Callable[[Feed], Trial], reload: Callable[[], Model]
+) -> tuple[list[Trial], Sizes]:
+    """The trials, of which the first is the one to time at, and what proposes more shapes like theirs.
 
-    Where the user has set no batch size, the first has one row, or many with `needs_batch`.
+    `reload` makes a fresh copy of the model. Raises RunFailed if the original accepts no input at all.
     """
-    given = {name: tuple(shape) for name, shape in shapes.items()}
-    trials = [_real(label, sample, run) for label, sample in samples.items()]
-    trials = _sharing(trials, given)
-    trials.sort(key=lambda trial: not given.items() <= trial.shapes.items())
-    maker = _Maker(model, run, trials[0].feed if trials else {})
-    sizes = Sizes(model.required_inputs)
-    if not trials or not given.items() <= trials[0].shapes.items():
-        candidates = sizes.first(given, trials[0].shapes if trials else {})
-        if needs_batch and not trials:
-            candidates = (each for one in candidates for each in (sizes.batched(one, given), one))
+    asked = [{name: tuple(shape) for name, shape in each.items()} for each in request.sizes] or [{}]
+    real = [_real(label, sample, run) for label, sample in _shared_out(request, asked).items()]
+    example = real[0].shapes if real else {}
+    failure: RunFailed | None = None
+    for sizes in sizes_by_rank(model, reload, example | asked[0]):
+        maker = _Maker(model, sizes, run, real[0].feed if real else {})
         try:
-            trials.insert(0, replace(maker.first_accepted(candidates, 0), share=1.0))
-        except RunFailed as failure:
-            if given and not isinstance(failure, RuntimeLost):
-                raise BadInput(f"The original model fails at the given --shape: {failure}") from None
+            trials = maker.workload(real, asked, needs_batch=request.needs_batch)
+        except RuntimeLost:
             raise
-    base = {name: trials[0].shapes.get(name, shape) for name, shape in next(sizes.first({}, {})).items()}
-    for variant, variation in enumerate(VARIATIONS, start=1):
-        with contextlib.suppress(RunFailed):
-            trials.append(maker.first_accepted(itertools.chain(sizes.near(base, variation), [base]), variant))
-    for flipped in itertools.islice(_other_branches(model, trials), _MOST_BRANCHES):
-        candidates = itertools.chain(sizes.near(base, VARIATIONS[0]), sizes.first({}, base))
-        with contextlib.suppress(RunFailed):
-            trials.append(maker.first_accepted(candidates, 1, flipped))
-    return trials
+        except RunFailed as error:
+            failure = failure or error
+        else:
+            trials += [trial for trial in real if not trial.share]
+            return trials + maker.variations(trials), sizes
+    assert failure is not None
+    raise BadInput(f"The original model fails at the given --shape: {failure}") if any(asked) else failure
 
 
-def _sharing(trials: Sequence[Trial], given: Shapes) -> list[Trial]:
-    """The trials, with the whole workload shared among those that have the given shapes."""
-    shares = [trial.share if given.items() <= trial.shapes.items() else 0.0 for trial in trials]
-    total = sum(shares) or 1.0
-    return [replace(trial, share=share / total) for trial, share in zip(trials, shares, strict=True)]
+def _shapes_of(feed: Feed) -> Shapes:
+    return {name: data.shape for name, data in feed.items() if isinstance(data, np.ndarray)}
+
+
+def _has(feed: Feed, given: Shapes) -> bool:
+    return given.items() <= _shapes_of(feed).items()
+
+
+def _shared_out(request: Request, asked: Sequence[Shapes]) -> dict[str, Sample]:
+    """The samples to use. Each size that is asked for has an equal share, which its samples divide."""
+    left, chosen = dict(request.samples), {}
+    for given in (*asked, None):
+        own = {label: left.pop(label) for label in list(left) if _has(left[label].feed, given or {})}
+        own = representatives(own, request.most_samples or len(own))
+        scale = 0.0 if given is None else 1 / len(asked) / (sum(each.share for each in own.values()) or 1)
+        ranked = sorted(own.items(), key=lambda item: -item[1].share)
+        chosen |= {label: replace(sample, share=sample.share * scale) for label, sample in ranked}
+    return chosen
 
 
 def _real(label: str, sample: Sample, run: Callable[[Feed], Trial]) -> Trial:
@@ -109,25 +133,79 @@ def _real(label: str, sample: Sample, run: Callable[[Feed], Trial]) -> Trial:
         raise BadInput(f"The original model fails on {label}: {failure}") from None
 
 
-def _other_branches(model: Model, trials: Sequence[Trial]) -> Iterator[Feed]:
-    """Each setting of a switch that no trial has."""
-    for value in model.required_inputs:
-        seen = [trial.feed.get(name_of(value)) for trial in trials]
-        for setting in switch_settings(value):
-            if isinstance(seen[0], np.ndarray) and not any(np.all(data == setting) for data in seen):
-                yield {name_of(value): np.full_like(seen[0], setting)}
-
-
-@dataclass(frozen=True)
+@dataclass
 class _Maker:
+    """Generates inputs until the original accepts one."""
+
     model: Model
+    sizes: Sizes
     run: Callable[[Feed], Trial]
     # A sample of the user's, or nothing.
     example: Feed
+    # What integers are capped at, if the model has taken no others.
+    _cap: int | None = None
 
-    def first_accepted(self, candidates: Iterable[Shapes], variant: int, forced: Feed | None = None) -> Trial:
+    def workload(self, real: Sequence[Trial], asked: Sequence[Shapes], *, needs_batch: bool) -> list[Trial]:
+        """For each size that is asked for, the samples that have it, or else a generated input."""
+        trials: list[Trial] = []
+        left = [trial for trial in real if trial.share]
+        for given in asked:
+            own = [trial for trial in left if _has(trial.feed, given)]
+            left = [trial for trial in left if not _has(trial.feed, given)]
+            trials += own or [replace(self._first(given, needs_batch and not real), share=1 / len(asked))]
+        if not real and not any(asked) and self.sizes.axes.phase(trials[0].shapes) == "decoding step":
+            with contextlib.suppress(RunFailed):
+                prefill = replace(self._prefill(trials[0]), share=_PREFILL_SHARE)
+                return [replace(trials[0], share=1 - _PREFILL_SHARE), prefill]
+        return trials
+
+    def variations(self, known: Sequence[Trial]) -> list[Trial]:
+        """Inputs of other sizes than the first, and inputs that take the branches that none has taken."""
+        sizes, trials = self.sizes, []
+        base = {name: known[0].shapes.get(name, shape) for name, shape in sizes.axes.shapes({}).items()}
+        for variant, variation in enumerate(VARIATIONS, start=1):
+            with contextlib.suppress(RunFailed):
+                trials.append(self._accepted(itertools.chain(sizes.near(base, variation), [base]), variant))
+        for flipped in itertools.islice(self._other_branches([*known, *trials]), _MOST_BRANCHES):
+            candidates = itertools.chain(sizes.near(base, VARIATIONS[0]), sizes.first({}, base))
+            with contextlib.suppress(RunFailed):
+                trials.append(self._accepted(candidates, 1, flipped))
+        return trials
+
+    def _first(self, given: Shapes, needs_batch: bool) -> Trial:
+        def candidates() -> Iterator[Shapes]:
+            for shapes in self.sizes.first(given, _shapes_of(self.example)):
+                yield from (self.sizes.batched(shapes, given), shapes) if needs_batch else [shapes]
+
+        try:
+            return self._accepted(candidates(), 0)
+        except RuntimeLost:
+            raise
+        except RunFailed:
+            has_integers = any(v.dtype and v.dtype.is_integer() for v in self.model.required_inputs)
+            for self._cap in _CAPS if has_integers else ():
+                with contextlib.suppress(RunFailed):
+                    return self._accepted(itertools.islice(distinct(candidates()), _SHAPES_FOR_A_CAP), 0)
+            raise
+
+    def _prefill(self, step: Trial) -> Trial:
+        # A merged decoder is told that it has no cache yet.
+        switches = (name_of(v) for v in self.model.required_inputs if switch_settings(v) == [1, 0])
+        off = {name: np.zeros_like(step.feed[name]) for name in switches if "cache" in name}
+        return self._accepted(self.sizes.prefill(step.shapes), 0, off)
+
+    def _other_branches(self, trials: Sequence[Trial]) -> Iterator[Feed]:
+        """Each setting of a switch that no trial has."""
+        for value in self.model.required_inputs:
+            seen = [trial.feed.get(name_of(value)) for trial in trials]
+            for setting in switch_settings(value):
+                if isinstance(seen[0], np.ndarray) and not any(np.all(data == setting) for data in seen):
+                    yield {name_of(value): np.full_like(seen[0], setting)}
+
+    def _accepted(self, candidates: Iterable[Shapes], variant: int, forced: Feed | None = None) -> Trial:
+        """The trial at the first of the shapes that the original takes. Raises the first failure if none."""
         failure: RunFailed | None = None
-        for shapes in _distinct(candidates):
+        for shapes in distinct(candidates):
             try:
                 trial = self.run(self._feed(shapes, variant, positive=variant == 0) | (forced or {}))
                 # Outputs that are all NaN would match anything: a Log or a Sqrt may want positive inputs.
@@ -145,23 +223,25 @@ class _Maker:
         feed = {}
         for value in self.model.required_inputs:
             name, real = name_of(value), self.example.get(name_of(value))
-            if is_setting(name, shapes) and isinstance(real, np.ndarray) and size(value) is not None:
+            is_knob = is_setting(name, shapes)
+            if (declared := self.model.unsupported.types.get(name)) is not None:
+                feed[name] = generate_map(value, declared, variant)
+            elif is_knob and real is not None and size(value) is not None and not uses_of(value).is_length:
                 feed[name] = real
             else:
-                is_knob = is_setting(name, shapes) and len(shapes[name]) <= 1
-                feed[name] = generate(value, shapes, variant, positive=positive or is_knob)
+                data = generate(
+                    value, shapes, variant, positive=positive or (is_knob and len(shapes[name]) <= 1)
+                )
+                feed[name] = data if switch_settings(value) else self._capped(data)
         if variant == len(VARIATIONS):
             defaults = (value for value in self.model.overridable if is_float(value))
             feed |= {name_of(v): np.asarray(v.const_value.numpy() * 0.9) for v in defaults if v.const_value}
         return feed
 
-
-def _distinct(candidates: Iterable[Shapes]) -> Iterator[Shapes]:
-    seen: list[Shapes] = []
-    for shapes in candidates:
-        if shapes not in seen:
-            seen.append(shapes)
-            yield shapes
+    def _capped(self, data: Any) -> Any:
+        if self._cap is None or not isinstance(data, np.ndarray) or data.dtype.kind not in "iu":
+            return data
+        return np.asarray(np.minimum(data, self._cap) if data.size == 1 else data % (self._cap + 1))
 
 
 def is_setting(name: str, shapes: Shapes) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxopt.inputs.sizes import Shapes
+from onnxopt.inputs.axes import Shapes
 from onnxopt.runtime.process import Feed
 
 

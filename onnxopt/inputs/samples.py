@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -20,10 +21,11 @@ from onnx_ir import Value
 
 from onnxopt.errors import BadInput, unknown_name
 from onnxopt.graph.model import Model
-from onnxopt.graph.values import dims, is_tensor, name_of, numpy_dtype
+from onnxopt.graph.values import Array, dims, name_of, numpy_dtype
 from onnxopt.inputs.recorded import runs_by_sample
 from onnxopt.options import StrPath
 from onnxopt.runtime.process import Feed
+from onnxopt.text import some
 
 HOW_TO_SAVE = "Save one with numpy.savez('sample.npz', **{input_name: array})."
 _PROTOS: dict[type, tuple[Any, Callable[[Any], Any]]] = {
@@ -38,6 +40,8 @@ class Sample:
     feed: Feed
     # The fraction of all runs that it stands for.
     share: float
+    # The names of its arrays that the model has no input for.
+    ignored: Sequence[str] = ()
 
 
 def read_samples(
@@ -45,6 +49,7 @@ def read_samples(
 ) -> dict[str, Sample]:
     """Each sample as the model takes it, under a label for messages."""
     feeds: dict[str, Feed] = {}
+    ignored: dict[str, list[str]] = {}
     runs: dict[str, float] = {}
     for index, item in enumerate(given):
         found: list[tuple[str, Mapping[str, Any]]]
@@ -62,10 +67,20 @@ def read_samples(
                 raise BadInput(
                     f"Cannot read the sample {error.filename or item}: {error.strerror}."
                 ) from None
-        feeds.update({label: _fitted(model, label, adapt(dict(arrays))) for label, arrays in found})
+        for label, arrays in found:
+            adapted = adapt(_with_sequences(model, label, arrays))
+            feeds[label] = _fitted(model, label, adapted)
+            ignored[label] = [name for name in adapted if name not in feeds[label]]
     # A sample that was not recorded counts as an average one.
     weights = {label: runs.get(label) or fmean(runs.values() or [1]) for label in feeds}
-    return {label: Sample(feed, weights[label] / sum(weights.values())) for label, feed in feeds.items()}
+    total = sum(weights.values())
+    return {label: Sample(feed, weights[label] / total, ignored[label]) for label, feed in feeds.items()}
+
+
+def notes_on(samples: Mapping[str, Sample]) -> list[str]:
+    """A note that names the arrays which were left out, if there are any."""
+    names = list(dict.fromkeys(str(name) for sample in samples.values() for name in sample.ignored))
+    return [f"Left out of the samples, as the model has no such input: {some(names)}."] if names else []
 
 
 def _places(path: Path) -> list[Path]:
@@ -119,22 +134,55 @@ def _read_proto(model: Model, index: int, file: Path) -> tuple[str, Any]:
         ) from None
 
 
+def _with_sequences(model: Model, label: str, arrays: Mapping[str, Any]) -> Feed:
+    """The arrays, with `s[0]`, `s[1]` and so on joined into a list, where `s` is a sequence input."""
+    feed = dict(arrays)
+    for name in (name_of(value) for value in model.graph.inputs if _is_sequence(value)):
+        keys = {key for key in feed if re.fullmatch(rf"{re.escape(name)}\[\d+\]", str(key))}
+        ordered = [f"{name}[{index}]" for index in range(len(keys))]
+        if keys != set(ordered):
+            raise BadInput(f"In {label}, the items of {name!r} are not numbered from 0 without a gap.")
+        if keys:
+            feed[name] = [feed.pop(key) for key in ordered]
+    return feed
+
+
+def _is_sequence(value: Value) -> bool:
+    held = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+    return isinstance(held, ir.SequenceType)
+
+
 def _fitted(model: Model, label: str, arrays: Mapping[str, Any]) -> Feed:
     inputs = {name_of(value): value for value in model.graph.inputs}
-    for name in arrays:
-        if name not in inputs:
-            raise BadInput(f"In {label}: {unknown_name('input', name, inputs)}")
+    extra = [name for name in arrays if name not in inputs]
     for value in model.required_inputs:
         if value.name not in arrays and not isinstance(value.type, ir.OptionalType):
+            if extra:  # It may be misspelled.
+                raise BadInput(f"In {label}: {unknown_name('input', extra[0], inputs)}")
             raise BadInput(f"{label} has no array for the input {value.name!r}. {HOW_TO_SAVE}")
-    return {name: _converted(inputs[name], label, data) for name, data in arrays.items()}
+    return {name: _converted(inputs[name], label, data) for name, data in arrays.items() if name in inputs}
 
 
 def _converted(value: Value, label: str, data: Any) -> Any:
-    if not is_tensor(value):
+    """A tensor, or each one of a sequence, in the input's type. A map stays as it is."""
+    if value.dtype is None or (data is None and isinstance(value.type, ir.OptionalType)):
         return data
+    if _is_sequence(value):
+        if not isinstance(data, list | tuple):
+            name = value.name
+            raise BadInput(
+                f"In {label}, {name!r} is a sequence. Give a list, or {name}[0], {name}[1] and so on."
+            )
+        return [_tensor(value, label, item) for item in data]
+    check_shape(value, np.shape(data), label)
+    return _tensor(value, label, data)
+
+
+def _tensor(value: Value, label: str, data: Any) -> Array:
     array, wanted = np.asarray(data), numpy_dtype(value)
-    check_shape(value, array.shape, label)
+    # An .npz keeps the bits of a type that numpy lacks, such as bfloat16, but not its name.
+    if wanted.kind == "V" and array.dtype == f"V{wanted.itemsize}":
+        return array.view(wanted)
     if array.dtype == wanted and wanted.kind != "O":
         return array
     if value.dtype == ir.DataType.STRING and array.dtype.kind in "OSU":
@@ -146,7 +194,8 @@ def _converted(value: Value, label: str, data: Any) -> Any:
         with np.errstate(all="ignore"):
             converted = array.astype(wanted)
         # Rounding a float64 is what the user's own code does. Any other change of value is a mistake.
-        is_rounded = array.dtype.kind == wanted.kind == "f" and (np.isinf(converted) == np.isinf(array)).all()
+        is_float = array.dtype.kind == "f" and value.dtype is not None and value.dtype.is_floating_point()
+        is_rounded = is_float and (np.isinf(converted) == np.isinf(array)).all()
         if is_rounded or np.array_equal(converted, array):
             return converted
     name = "string" if wanted.kind == "O" else wanted

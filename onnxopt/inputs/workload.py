@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from onnxopt.inputs.axes import Shapes
 from onnxopt.inputs.feeds import Trial
-from onnxopt.inputs.sizes import Shapes
 from onnxopt.runtime.process import Feed
 
 # Each size adds to the time of every measurement.

@@ -15,7 +15,7 @@ from onnxopt.check.reference import Verdict
 from onnxopt.check.regions import RegionCheck
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind
-from onnxopt.inputs.sizes import Shapes
+from onnxopt.inputs.axes import Shapes
 from onnxopt.report.document import Document
 from onnxopt.rewrite.journal import Finding, Refusal, Rewrite
 from onnxopt.runtime.limit import Limit

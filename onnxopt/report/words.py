@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Literal
 
-from onnxopt.inputs.sizes import Shapes
+from onnxopt.inputs.axes import Shapes
 from onnxopt.report.compatibility import NEWEST, OLDEST
 from onnxopt.report.data import Check, Environment, ReportData
 from onnxopt.runtime.timing import Estimate, outcome

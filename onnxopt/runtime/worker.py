@@ -6,6 +6,7 @@ It is run as a script, and imports nothing of onnxopt: that keeps its start shor
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import pickle
@@ -18,9 +19,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
 
 _CPU = "CPUExecutionProvider"
+_BFLOAT16, _BFLOAT16_CODE = "tensor(bfloat16)", 16
 _LAP_SECONDS = 0.002
 # Several of the scheduler's time slices.
 _BUSY_LAP_SECONDS = 0.04
@@ -77,13 +80,37 @@ def unload(key: int) -> None:
 
 def run(key: int, feed: dict[str, Any]) -> dict[str, Any]:
     session = _sessions[key]
-    return dict(zip((output.name for output in session.get_outputs()), session.run(None, feed), strict=True))
+    return dict(zip((output.name for output in session.get_outputs()), _call(session, feed)(), strict=True))
+
+
+def _call(session: ort.InferenceSession, feed: dict[str, Any]) -> Callable[[], Sequence[Any]]:
+    """A function that runs the session on the feed. `run` takes no bfloat16, which goes as OrtValues."""
+    if all(each.type != _BFLOAT16 for each in (*session.get_inputs(), *session.get_outputs())):
+        return functools.partial(session.run, None, feed)
+    values = {name: _ort_value(array) for name, array in feed.items()}
+    return lambda: [_array(value) for value in session.run_with_ort_values(None, values)]
+
+
+def _ort_value(array: Any) -> ort.OrtValue:
+    if array.dtype.name != "bfloat16":
+        return ort.OrtValue.ortvalue_from_numpy(array)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BFLOAT16_CODE)
+
+
+def _array(value: ort.OrtValue) -> Any:
+    if value.data_type() != _BFLOAT16:
+        return value.numpy().copy()
+    import ml_dtypes
+
+    size = value.tensor_size_in_bytes()
+    data = ctypes.string_at(value.data_ptr(), size) if size else b""
+    return np.frombuffer(data, ml_dtypes.bfloat16).reshape(value.shape())
 
 
 def profile(key: int, feed: dict[str, Any], runs: int) -> str:
     """Run a session that was loaded for profiling, and return the file of its events."""
     for _ in range(runs):
-        _sessions[key].run(None, feed)
+        _call(_sessions[key], feed)()
     return str(_sessions[key].end_profiling())
 
 
@@ -99,6 +126,7 @@ def race(
     other programs took the cores from the sessions' threads in nearly every round.
     """
     sessions = [_sessions[key] for key in keys]
+    calls = [_call(session, feed) for session, feed in zip(sessions, feeds, strict=True)]
     # On one thread of the CPU, a clock can leave out the time for which other programs had the core.
     # With more, it would still count the time that one thread spins for another that has lost its own.
     is_serial = all(map(_is_serial, sessions)) and _has_fine_thread_clock()
@@ -106,10 +134,10 @@ def race(
     waited: Callable[[], float] = (lambda: 0.0) if is_serial else _seconds_waited
 
     def lap(index: int, runs: int) -> float:
-        session, feed = sessions[index], feeds[index]
+        call = calls[index]
         start = clock()
         for _ in range(runs):
-            session.run(None, feed)
+            call()
         return (clock() - start) / runs
 
     def take_turns(runs: Sequence[int]) -> Iterator[tuple[list[float], bool]]:

@@ -1,6 +1,7 @@
 import pickle
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
@@ -9,6 +10,7 @@ from onnxopt import BadInput
 from onnxopt.graph.io.load import load
 from onnxopt.graph.io.source import Source
 from onnxopt.inputs.samples import read_samples
+from onnxopt.recorder.feeds import arrays_of
 from onnxopt.recorder.settings import Settings
 from onnxopt.recorder.store import Store
 from tests.kit import model
@@ -141,3 +143,22 @@ def test_recorded_runs_go_to_the_samples_of_the_nearest_size(tmp_path):
 def test_other_samples_have_equal_shares():
     samples = read_samples(load(Source(model(ONE))), [{"x": X}, {"x": X * 2}])
     assert [sample.share for sample in samples.values()] == [0.5, 0.5]
+
+
+def test_what_the_recorder_writes_is_read_whole():
+    text = """(seq(float[2]) s, string[1] t, optional(float[1]) o) => (int64 n, string[1] u) {
+        n = SequenceLength(s)  u = Identity(t) }"""
+    types = {"s": "seq(tensor(float))", "t": "tensor(string)", "o": "optional(tensor(float))"}
+    np.savez("s.npz", **arrays_of({"s": [np.full(2, n) for n in range(12)], "t": ["é"], "o": None}, types))
+    [feed] = read(text, "s.npz")
+    assert [item[0] for item in feed["s"]] == list(range(12))
+    assert feed.keys() == {"s", "t"} and feed["t"].tolist() == ["é"]
+    with pytest.raises(BadInput, match="without a gap"):
+        read(text, {"s[1]": np.ones(2), "t": ["é"]})
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_bfloat16_is_read_from_its_bits_or_from_floats(dtype):
+    np.savez("s.npz", x=np.array([0.1, 3], dtype))
+    [feed] = read("(bfloat16[2] x) => (float[2] y) { y = Cast<to=1>(x) }", "s.npz")
+    assert feed["x"].dtype == ml_dtypes.bfloat16 and feed["x"][1] == 3
