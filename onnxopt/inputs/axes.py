@@ -11,6 +11,7 @@ from onnx_ir import Value
 
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind, operand
+from onnxopt.graph.shapes.evaluation import free_symbols
 from onnxopt.graph.values import Dim, dims, name_of, readers
 from onnxopt.inputs.constraints import Constraint
 from onnxopt.inputs.uses import uses_of
@@ -168,7 +169,7 @@ def _fixed_sizes(constraints: Sequence[Constraint], leading: set[Dim]) -> dict[D
     for each in constraints:
         for dim, size in ((each.left, each.right), (each.right, each.left)):
             is_binding = each.relation == "==" or (each.relation == "broadcasts with" and dim not in leading)
-            if is_binding and isinstance(size, int):
+            if is_binding and isinstance(size, int) and free_symbols(dim) == {dim}:
                 fixed.setdefault(dim, size)
     return fixed
 

@@ -114,7 +114,8 @@ def _has(feed: Feed, given: Shapes) -> bool:
 
 def _shared_out(request: Request, asked: Sequence[Shapes]) -> dict[str, Sample]:
     """The samples to use. Each size that is asked for has an equal share, which its samples divide."""
-    left, chosen = dict(request.samples), {}
+    left = dict(request.samples)
+    chosen: dict[str, Sample] = {}
     for given in (*asked, None):
         own = {label: left.pop(label) for label in list(left) if _has(left[label].feed, given or {})}
         own = representatives(own, request.most_samples or len(own))
@@ -177,16 +178,16 @@ class _Maker:
             for shapes in self.sizes.first(given, _shapes_of(self.example)):
                 yield from (self.sizes.batched(shapes, given), shapes) if needs_batch else [shapes]
 
-        try:
-            return self._accepted(candidates(), 0)
-        except RuntimeLost:
-            raise
-        except RunFailed:
-            has_integers = any(v.dtype and v.dtype.is_integer() for v in self.model.required_inputs)
-            for self._cap in _CAPS if has_integers else ():
-                with contextlib.suppress(RunFailed):
-                    return self._accepted(itertools.islice(distinct(candidates()), _SHAPES_FOR_A_CAP), 0)
-            raise
+        has_integers = any(v.dtype and v.dtype.is_integer() for v in self.model.required_inputs)
+        for self._cap in (None, *_CAPS) if has_integers else ():
+            try:
+                return self._accepted(itertools.islice(distinct(candidates()), _SHAPES_FOR_A_CAP), 0)
+            except RuntimeLost:
+                raise
+            except RunFailed:
+                continue
+        self._cap = None
+        return self._accepted(candidates(), 0)
 
     def _prefill(self, step: Trial) -> Trial:
         # A merged decoder is told that it has no cache yet.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,7 +80,7 @@ def _log_sizes(sizes: Sequence[Mapping[str, Sequence[int]]]) -> np.ndarray[Any, 
     """A row for each set of shapes, with the logarithm of each dim of each input."""
     dims = [{(name, i): dim for name, shape in each.items() for i, dim in enumerate(shape)} for each in sizes]
     axes = sorted({axis for each in dims for axis in each})
-    return np.log1p(np.array([[each.get(axis, 0) for axis in axes] for each in dims], float))
+    return np.array([[math.log1p(each.get(axis, 0)) for axis in axes] for each in dims], float)
 
 
 def samples_of(

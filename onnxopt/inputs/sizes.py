@@ -147,11 +147,10 @@ class Sizes:
             lambda axis, n: batch if axis.from_end > 1 else n,
             lambda axis, n: 3 if (axis.rank, axis.index) == (4, 1) else n,
         )
-        for index, (convention, extent) in enumerate(itertools.product(conventions, extents)):
-            guess = {axis: batch if axis in axes.batch else convention(axis, extent) for axis in axes.all}
-            if index == 0 and self._typical:
-                yield guess | self._typical
-            yield guess
+        attempts = [(each, extents[0], self._typical) for each in conventions if self._typical]
+        attempts += [(each, extent, {}) for each in conventions for extent in extents]
+        for convention, n, hints in attempts:
+            yield {axis: batch if axis in axes.batch else convention(axis, n) for axis in axes.all} | hints
 
     def _implied(self, given: Shapes) -> Assignment:
         """The given sizes, and those of the axes that have the same name or play the same part."""

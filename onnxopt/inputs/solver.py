@@ -59,10 +59,12 @@ class Solver:
         axes, symbols = self._axes, free_symbols(constraint.left, constraint.right)
         involved = [axis for axis in reversed(axes.all) if axis.symbol in symbols and axis not in locked]
         involved.sort(key=lambda a: (a in axes.batch, a in axes.tokens, a in axes.cache, a in axes.free))
-        # An image stays square if it can.
+        # An image whose area is fixed stays square.
         free = [axis for axis in involved if axis in axes.free and axis not in axes.tokens]
-        starts = [free] if len({sizes[axis] for axis in free}) == 1 < len(free) else []
-        starts += [[axis] for axis in involved]
+        square = [free] if len({sizes[axis] for axis in free}) == 1 < len(free) else []
+        singles = [[axis] for axis in involved]
+        is_to_a_number = isinstance(constraint.left, int) or isinstance(constraint.right, int)
+        starts = square + singles if is_to_a_number else singles + square
         groups = [[a for a in self._with_equals(start, sizes) if a not in locked] for start in starts]
         return groups + [start for start in starts if start not in groups]
 

@@ -9,7 +9,7 @@ SCALED = "(float[N,2] x) => (float[N,2] y) { a = Mul(x, k)  y = Mul(a, k) }"
 
 
 def checked(proto, **options):
-    return onnxopt.optimize(proto, tune=0, threads=1, **options)[1].check
+    return onnxopt.optimize(proto, tune=0, threads=1, **options).report.check
 
 
 def test_extra_keys_are_left_out_with_a_note_and_few_samples_are_run():
@@ -42,12 +42,13 @@ def test_where_no_input_is_found_the_note_says_how_to_give_one():
 
 
 def test_a_softmax_may_show_the_rounding_of_large_logits():
-    text = "(float[N,2] x) => (float[N,3] y) { a = MatMul(x, zero)  b = Add(a, logits)  y = Softmax(b) }"
+    text, w = (
+        "(float[256,8] x) => (float[256,8] y) { a = MatMul(x, w)  y = Softmax(a) }",
+        weights(8, 8, scale=20),
+    )
 
-    def outcome(shift):
-        first, second = (
-            model(text, zero=weights(2, 3, scale=0.01), logits=[-60.0, 0.0, each]) for each in (0.0, shift)
-        )
-        return onnxopt.verify(first, second).outcome
+    def compared(error):
+        return onnxopt.verify(model(text, w=w), model(text, w=w + weights(8, 8, scale=error, seed=1)))
 
-    assert (outcome(1e-3), outcome(2e-2)) == ("same", "different")
+    assert compared(2e-4).check.largest_error > 1e-4
+    assert compared(2e-2).outcome == "different"

@@ -52,7 +52,8 @@ class Evaluator:
 def free_symbols(*dims: Dim) -> set[Dim]:
     """The symbols that the dims are computed from, and that are not computed themselves."""
     atoms = {atom for dim in dims if isinstance(dim, Symbolic) for atom in dim.atoms}
-    pending, found = list(atoms), set()
+    pending = list(atoms)
+    found: set[Dim] = set()
     for atom in pending:
         assert isinstance(atom, Symbolic)
         if not (arguments := _definition(atom)[1]):
