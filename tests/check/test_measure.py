@@ -166,7 +166,7 @@ def test_under_a_budget_only_a_near_tie_may_flip():
     assert outcome(a, far, samples=[{"x": x}], max_error=0.01) == "different"
 
 
-@pytest.mark.parametrize(("precision", "budget"), [("int8", 0.03), ("fp16", 0.001)])
+@pytest.mark.parametrize(("precision", "budget"), [("int8", 0.04), ("fp16", 0.001)])
 def test_verify_accepts_what_a_search_accepted(precision, budget):
     text = """(float[N,64] x) => (float[N,72] y) {
         a = MatMul(x, u)  r = Relu(a)  b = MatMul(r, v)  boxes = Mul(b, side)

@@ -54,7 +54,7 @@ class BusyCore:
 
     def session(core, seconds):
         class Session:
-            get_outputs = tuple
+            get_inputs = get_outputs = tuple
 
             def run(self, *_):
                 core.ran += seconds
