@@ -34,7 +34,7 @@ def python(environment: str) -> Path:
 
 
 def module_command(environment: str | None, module: str, *arguments: object) -> list[str]:
-    """The command that runs a module in an environment, from the repository's root. None is the project's own."""
+    """The command that runs a module from the repository's root. None is the project's environment."""
     with _INSTALLING:
         interpreter = python(environment) if environment else sys.executable
     return [str(interpreter), "-m", module, *map(str, arguments)]

@@ -26,6 +26,7 @@ from onnxopt.job import Job, Progress
 from onnxopt.options import Options
 from onnxopt.report.data import Environment, by_op
 from onnxopt.report.document import Document
+from onnxopt.runtime.limit import Limit, limit, measure_peak
 from onnxopt.runtime.loading import runnable
 from onnxopt.runtime.process import RunFailed
 from onnxopt.runtime.profile import NodeTime
@@ -50,6 +51,8 @@ class Entry:
     nodes: list[NodeTime]
     # What another provider than the CPU's leaves to the CPU.
     notes: list[str]
+    # With a profile, on the CPU.
+    limit: Limit | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +92,7 @@ def bench(
             progress("Measuring memory")
             peaks = [job.timer.peak_megabytes(entrant) for entrant in entrants]
             profiles = [job.timer.profile(each) if profile else [] for each in entrants]
+            peak = measure_peak(job.timer) if profile and not job.provider else None
         except RunFailed as failure:
             raise BadInput(f"The timing failed: {failure}. Try each model on its own.") from None
     entries = [
@@ -103,6 +107,7 @@ def bench(
             by_op(profiles[index]),
             sorted(profiles[index], key=lambda node: -node.milliseconds),
             notes[index],
+            None if peak is None else limit(profiles[index], peak),
         )
         for index, (source, trial) in enumerate(trials)
     ]

@@ -19,6 +19,8 @@ from onnxopt.rewrite import Stage
 from onnxopt.rewrite.site import Proposal, Site
 from onnxopt.rules import catalog
 from onnxopt.runtime.flops import Flops, count_flops
+from onnxopt.runtime.limit import Limit, limit, measure_peak
+from onnxopt.runtime.loading import runnable
 from onnxopt.runtime.process import RunFailed
 
 
@@ -42,6 +44,8 @@ class Inspection(Document):
     shapes: Shapes | None
     failure: str | None
     optimize: Outlook
+    # Of the model as it is, on one thread.
+    limit: Limit | None = None
 
 
 def inspect(
@@ -53,21 +57,28 @@ def inspect(
     custom_ops: Paths = (),
     progress: Progress = silently,
 ) -> Inspection:
-    """Describe a model, and what `optimize` would try on it."""
-    options = Options(samples=samples, shapes=shapes or {}, target=target, tune=0, verify=False)
+    """Describe a model, where its time goes, and what `optimize` would try on it."""
+    options = Options(samples=samples, shapes=shapes or {}, target=target, tune=0, verify=False, threads=1)
     with open_job(model, options, custom_ops, progress, catalog()) as job:
         progress("Loading")
-        loaded, flops, sizes = job.load(), None, None
+        loaded, flops, sizes, found = job.load(), None, None, None
         job.prepare(loaded)
         outline, failure = Outline.of(job.source, loaded), job.reference.failure
         for trial in job.reference.trials[:1]:
             try:
                 flops, sizes = count_flops(job.runtime, job.source, loaded, trial.feed), trial.shapes
+                progress("Profiling")
+                found = limit(job.timer.profile((runnable(job.source), trial.feed)), measure_peak(job.timer))
             except RunFailed as error:
                 failure = str(error)
         progress("Trying the rules")
         return Inspection(
-            model=outline, flops=flops, shapes=sizes, failure=failure, optimize=_outlook(job, loaded)
+            model=outline,
+            flops=flops,
+            shapes=sizes,
+            failure=failure,
+            optimize=_outlook(job, loaded),
+            limit=found,
         )
 
 

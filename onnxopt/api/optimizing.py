@@ -28,7 +28,7 @@ from onnxopt.graph.model import Model
 from onnxopt.job import Job, Progress
 from onnxopt.options import Options, StrPath
 from onnxopt.report.compatibility import oldest_runtime
-from onnxopt.report.data import Environment, Summary
+from onnxopt.report.data import Environment, Summary, Timing
 from onnxopt.report.files import check_report_path, write_report
 from onnxopt.report.hints import hints
 from onnxopt.report.public import Report
@@ -37,6 +37,8 @@ from onnxopt.rules import catalog, select
 from onnxopt.rules.loading import RuleSources, custom_rules
 from onnxopt.runtime.support import require_supported
 from onnxopt.search.variants import Variant
+
+_LEAST_PROFILED_MILLISECONDS = 0.1
 
 
 class Result:
@@ -160,15 +162,25 @@ def _prove_once(job: Job) -> tuple[Variant, Report]:
 
 
 def _measured(report: Report, both: BeforeAfter, *, in_full: bool) -> Report:
-    """Each measurement loads both models again. A tuner's choice may cost memory, so that is always told."""
+    """Each measurement loads both models again. Two are made unasked.
+
+    A tuner's choice may cost memory, and the limit tells why a model gained nothing.
+    """
     if report.timing is None:
         return report
     decisions = report.tuning.decisions if report.tuning else []
+    wants_limit = report.exact and (in_full or _gained_nothing(report.timing))
     return replace(
         report,
+        limit=both.limit(report.timing, report.before.nodes) if wants_limit else None,
         memory=both.memory() if in_full or any(each.chosen is not None for each in decisions) else None,
         profile=both.profile(report.timing, report.before.nodes) if in_full else None,
     )
+
+
+def _gained_nothing(timing: Timing) -> bool:
+    """For a model so small that the call is most of its time, a profile could not tell why."""
+    return timing.outcome != "faster" and timing.after_ms.median > _LEAST_PROFILED_MILLISECONDS
 
 
 def check_gate(min_speedup: float | None, options: Options) -> None:

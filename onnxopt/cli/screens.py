@@ -117,6 +117,7 @@ def benchmark(result: Benchmark, verbose: bool) -> RenderableType:
             if each.shapes != first.shapes
         ),
         *(plain(f"{each.model}: {note}", "yellow") for each in result.models for note in each.notes),
+        *(plain(f"{each.model}: {words.limit(each.limit)}") for each in result.models if each.limit),
         *_tables([profile for each in result.models for profile in _profiles(each)], verbose),
     )
 
@@ -182,7 +183,8 @@ def inspection(result: Inspection, verbose: bool) -> RenderableType:
     }
     if outlook.choices:
         rows["would measure"] = _counts(outlook.choices, verbose)
-    return Group(plain(model.file, "bold"), facts(rows), *map(plain, outlook.hints))
+    limit = [f"On one thread, {words.limit(result.limit)}"] if result.limit else []
+    return Group(plain(model.file, "bold"), facts(rows), *map(plain, [*limit, *outlook.hints]))
 
 
 def _flops(result: Inspection) -> str:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnxopt.errors import CheckFailed
 from onnxopt.job import Job
 from onnxopt.report.data import Memory, Profile, Timing, by_op
+from onnxopt.runtime.limit import Limit, limit, measure_peak
 from onnxopt.runtime.process import RunFailed
+from onnxopt.runtime.profile import NodeTime
 from onnxopt.runtime.timer import Entrant
 from onnxopt.runtime.timing import SESSIONS, Race
 from onnxopt.search.variants import Variant
@@ -24,6 +26,7 @@ class BeforeAfter:
 
     job: Job
     result: Variant
+    _profiles: dict[int, list[NodeTime]] = field(default_factory=dict, init=False)
 
     @functools.cached_property
     def _entrants(self) -> list[Entrant]:
@@ -45,18 +48,34 @@ class BeforeAfter:
         return Memory(*peaks) if any(peaks) else None
 
     def profile(self, timing: Timing, nodes: int) -> Profile | None:
-        self.job.progress("Profiling")
         latencies = timing.before_ms.median, timing.after_ms.median
         try:
-            return Profile(
-                *(self._split(ms, each, nodes) for ms, each in zip(latencies, self._entrants, strict=True))
-            )
+            return Profile(*(_split(ms, self._profile(side, ms, nodes)) for side, ms in enumerate(latencies)))
         except RunFailed:
             return None
 
-    def _split(self, milliseconds: float, entrant: Entrant, nodes: int) -> dict[str, float]:
-        """The latency, divided among the ops by their shares of a profile. The profiler slows each op."""
-        runs = min(_MOST_RUNS, _MOST_EVENTS // (nodes + 1), max(3, int(_PROFILE_MILLISECONDS / milliseconds)))
-        times = by_op(self.job.timer.profile(entrant, max(1, runs)))
-        total = sum(times.values()) or 1.0
-        return {op: milliseconds * time / total for op, time in times.items()}
+    def limit(self, timing: Timing, nodes: int) -> Limit | None:
+        """The result's distance from the CPU's peak."""
+        if self.job.provider is not None:
+            return None
+        try:
+            return limit(self._profile(1, timing.after_ms.median, nodes), measure_peak(self.job.timer))
+        except RunFailed:
+            return None
+
+    def _profile(self, side: int, milliseconds: float, nodes: int) -> list[NodeTime]:
+        """The profile of the original (0) or of the result (1), from as many runs as are quick."""
+        if side not in self._profiles:
+            self.job.progress("Profiling")
+            runs = min(
+                _MOST_RUNS, _MOST_EVENTS // (nodes + 1), max(3, int(_PROFILE_MILLISECONDS / milliseconds))
+            )
+            self._profiles[side] = self.job.timer.profile(self._entrants[side], max(1, runs))
+        return self._profiles[side]
+
+
+def _split(milliseconds: float, profile: list[NodeTime]) -> dict[str, float]:
+    """The latency, divided among the ops by their shares of a profile. The profiler slows each op."""
+    times = by_op(profile)
+    total = sum(times.values()) or 1.0
+    return {op: milliseconds * time / total for op, time in times.items()}

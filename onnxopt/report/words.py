@@ -9,11 +9,14 @@ from typing import Literal
 from onnxopt.inputs.axes import Shapes
 from onnxopt.report.compatibility import NEWEST, OLDEST
 from onnxopt.report.data import Check, Environment, ReportData
+from onnxopt.runtime.limit import Limit
 from onnxopt.runtime.timing import Estimate, outcome
 from onnxopt.target import CPU_PROVIDER
 from onnxopt.text import counted, some
 
 _MOST_LINES = 6
+# A bound below the first is not worth a mention, and one below the second explains a lack of gain.
+_WORTH_TELLING, _NEAR_THE_LIMIT = 1.1, 1.35
 _DISTURBED = "Other programs held the cores during the timing. With --threads 1, they would not disturb it."
 
 
@@ -63,6 +66,34 @@ def speed(speedup: Estimate) -> str:
         "slower": f"{speedup.median:.2f}x the speed (slower)",
         "no change": "no change in speed",
     }[outcome(speedup)]
+
+
+def limit(found: Limit) -> str:
+    """Where a model's time goes, and what could still be gained."""
+    split = (
+        f"{found.arithmetic:.0%} of the time is arithmetic near this CPU's peak of "
+        f"{found.peak.fp32:.0f} GFLOP/s, {found.slow_kernels:.0%} slower kernels and "
+        f"{found.data_movement:.0%} data movement"
+    )
+    bounds = (
+        [f"fp32 could give at most {found.fp32_speedup:.2f}x with these products"]
+        if found.fp32_speedup
+        else []
+    )
+    for means, speedup in (("int8", found.int8_speedup), ("a batch", found.batch_speedup)):
+        if speedup is not None and speedup >= _WORTH_TELLING:
+            bounds.append(f"{means} {'' if bounds else 'could give '}up to {speedup:.1f}x")
+    return f"{split}; {', '.join(bounds)}." if bounds else f"{split}."
+
+
+def _limit_of_result(report: ReportData) -> list[str]:
+    if (found := report.limit) is None or report.timing is None:
+        return []
+    if report.timing.outcome == "faster":
+        return [f"In the result, {limit(found)}"]
+    if found.fp32_speedup is not None and found.fp32_speedup < _NEAR_THE_LIMIT:
+        return [f"There was little to gain: {limit(found)}"]
+    return [f"Nothing sped up {found.largest_loss}, which loses most time: {limit(found)}"]
 
 
 def checked(check: Check, max_error: float | None = None) -> str:
@@ -147,7 +178,7 @@ def observations(report: ReportData) -> list[str]:
     findings = [finding.text for finding in report.findings if finding.is_headline]
     if report.timing is not None and report.timing.disturbed:
         findings.append(_DISTURBED)
-    return [*_first(report.check.notes, "note"), *_first(findings, "finding")]
+    return [*_first(report.check.notes, "note"), *_first(findings, "finding"), *_limit_of_result(report)]
 
 
 def _first(lines: list[str], noun: str) -> list[str]:

@@ -48,6 +48,8 @@ class Limit:
     arithmetic: float
     slow_kernels: float
     data_movement: float
+    # The op that loses most time against the peak.
+    largest_loss: str
     # Speed-ups: if nothing were left but the products, at the peak; if they ran in int8; and for each item,
     # if a batch shared the calls and the reading of weights. None where the model offers no such step.
     fp32_speedup: float | None
@@ -83,8 +85,10 @@ def limit(profile: Sequence[NodeTime], peak: Peak) -> Limit | None:
     if not (total := sum(node.milliseconds for node in nodes)):
         return None
     shares: dict[Cost, float] = defaultdict(float)
+    losses: dict[str, float] = defaultdict(float)
     for node in nodes:
         shares[cost_of(node, peak)] += node.milliseconds / total
+        losses[node.op] += node.milliseconds - least_milliseconds(node, peak)
 
     least = sum(least_milliseconds(node, peak) for node in nodes)
     is_fp32 = not any(node.op in QUANTIZED for node in nodes)
@@ -97,6 +101,7 @@ def limit(profile: Sequence[NodeTime], peak: Peak) -> Limit | None:
         shares["arithmetic"],
         shares["slow kernels"],
         shares["data movement"],
+        max(losses, key=losses.__getitem__),
         total / least if is_fp32 and least else None,
         total / (total - dense * (1 - peak.fp32 / peak.int8)) if is_fp32 and dense else None,
         total / batched if shared and batched > 0 else None,

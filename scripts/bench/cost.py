@@ -28,7 +28,7 @@ class Cost:
 
 
 def run_tool(command: list[str], log: Path) -> Cost:
-    """Measure from a fresh process, as the kernel's peak covers every child so far, and starts at our size."""
+    """Measure from a fresh process: the kernel's peak covers all children so far, and starts at our size."""
     launcher = [sys.executable, "-m", __name__, str(log), *command]
     return Cost(*json.loads(subprocess.run(launcher, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout))
 

@@ -79,7 +79,7 @@ def _profile(timer: Timer, model: Model, path: Path) -> list[NodeTime]:
 @click.option("--flags", default="", help="Profile the results that were made with these --flags.")
 @click.option("--top", default=25, help="Kinds of kernel to list.")
 def main(models: list[Model], originals: bool, flags: str, top: int) -> None:
-    """Rank the losses of the results that the default suite stored, by default over the zoo's working half."""
+    """Rank the losses of the default suite's stored results, by default over the zoo's working half."""
     models = models or select(["working"])
     if unseen := [model.name for model in models if model.group == "unseen"]:
         raise click.BadParameter(f"the unseen half is never profiled: {', '.join(unseen)}")
