@@ -94,7 +94,8 @@ class Job:
 
     def _samples(self, original: Model) -> dict[str, Sample]:
         """The user's samples. Raises BadInput if they, or the given shapes, do not fit the model."""
-        check_given_shapes(original, self.options.shapes)
+        for shapes in self.options.sizes:
+            check_given_shapes(original, shapes)
         for conversion in self.conversions:
             conversion.study(original)
         steps = [conversion.sample for conversion in reversed(self.conversions)]
@@ -119,7 +120,7 @@ class Job:
         is_exact_rewrite = bool(self.rules) and self.options.precision_spec.is_exact
         request = Request(
             self._samples(model),
-            [self.options.shapes],
+            self.options.sizes,
             # With one row, nothing repeats, and --broadcast has nothing to save.
             needs_batch=bool(self.options.broadcast),
             most_samples=_SAMPLES_FOR_AN_EXACT_CHECK if is_exact_rewrite else None,
@@ -143,7 +144,10 @@ class Job:
         """The sizes to tune and time at. It has none if the original does not run."""
         reference = self.reference
         return Workload.of(
-            reference.workload, reference.feed_of, lambda shapes: reference.sizes.axes.phase(shapes)
+            reference.workload,
+            reference.feed_of,
+            lambda shapes: reference.sizes.axes.phase(shapes),
+            keeps_every_size=len(self.options.sizes) > 1,
         )
 
     def entrants(self, result: Source, size: WorkloadSize | None = None) -> list[Entrant]:

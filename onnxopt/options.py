@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -12,6 +12,8 @@ from onnxopt.precision import METRIC_BUDGETS, PRECISIONS, Precision
 from onnxopt.target import CPU_PROVIDER, PORTABLE, TARGETS, Stage, Target
 
 StrPath: TypeAlias = str | os.PathLike[str]
+# By input: one shape, or several for a workload of several sizes.
+GivenShapes: TypeAlias = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
 TargetName: TypeAlias = Literal["ort-cpu", "portable"]
 PrecisionName: TypeAlias = Literal["fp32", "fp16", "fp16-weights", "int8"]
 IoPrecision: TypeAlias = Literal["keep", "fp16"]
@@ -22,7 +24,7 @@ IoLayout: TypeAlias = Literal["keep", "nchw"]
 class Options:
     target: TargetName = "ort-cpu"
     samples: Sequence[StrPath | Mapping[str, Any]] = ()
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    shapes: GivenShapes = field(default_factory=dict)
     threads: int | None = None
     provider: str = CPU_PROVIDER
     tune: float | None = None
@@ -99,6 +101,18 @@ class Options:
             raise BadInput(f"--max-error must be above 0, not {self.max_error}.")
 
     @property
+    def sizes(self) -> list[dict[str, tuple[int, ...]]]:
+        """The given shapes at each size. Those of several inputs pair up in order, and one serves for all."""
+        lists = {name: _as_shapes(given) for name, given in self.shapes.items()}
+        count = max(map(len, lists.values()), default=1)
+        if uneven := [name for name, shapes in lists.items() if len(shapes) not in (1, count)]:
+            raise BadInput(
+                f"--shape gives {len(lists[uneven[0]])} shapes for {uneven[0]!r} and {count} for another "
+                "input. Give each input one shape, or one for each size."
+            )
+        return [{name: shapes[at % len(shapes)] for name, shapes in lists.items()} for at in range(count)]
+
+    @property
     def tune_seconds(self) -> float:
         return self.precision_spec.tune_seconds if self.tune is None else self.tune
 
@@ -127,3 +141,8 @@ class Options:
     def rolls_back_slowdowns(self) -> bool:
         """Whether a rewrite that slows the model is taken out. It is, if the target itself is timed."""
         return self.timing_decides or (self.provider != CPU_PROVIDER and self.tune_seconds > 0)
+
+
+def _as_shapes(given: Sequence[Any]) -> list[tuple[int, ...]]:
+    is_several = len(given) > 0 and isinstance(given[0], Iterable)
+    return [tuple(shape) for shape in (given if is_several else [given])]

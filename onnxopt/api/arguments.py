@@ -29,7 +29,6 @@ from onnxopt.text import some
 ModelLike: TypeAlias = StrPath | onnx.ModelProto
 Paths: TypeAlias = StrPath | Sequence[StrPath]
 Samples: TypeAlias = Sequence[StrPath | Mapping[str, Any]]
-GivenShapes: TypeAlias = Mapping[str, Sequence[int]]
 
 _TRIVIAL = '<ir_version: 7, opset_import: ["": 13]> g () => (float y) { y = Constant<value_float = 0.0>() }'
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from onnxopt.api.arguments import (
-    GivenShapes,
     ModelLike,
     Paths,
     Samples,
@@ -23,7 +22,7 @@ from onnxopt.graph.io.source import Source
 from onnxopt.inputs.axes import Shapes
 from onnxopt.inputs.feeds import Trial
 from onnxopt.job import Job, Progress
-from onnxopt.options import Options
+from onnxopt.options import GivenShapes, Options
 from onnxopt.report.data import Environment, by_op
 from onnxopt.report.document import Document
 from onnxopt.runtime.limit import Limit, limit, measure_peak

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from onnxopt.graph.io.folder import Folder
 from onnxopt.graph.io.source import Source
 from onnxopt.inputs.recorded import samples_of
 from onnxopt.job import Progress
-from onnxopt.options import Options, StrPath
+from onnxopt.options import GivenShapes, Options, StrPath
 from onnxopt.recorder.identity import fingerprint
 from onnxopt.report.document import Document
 from onnxopt.report.files import check_report_path
@@ -122,7 +122,7 @@ def _own_keywords(model: Path, options: Options, own: str, fingerprints: Sequenc
     ]
     inputs = set(_input_names(model)) if options.shapes or options.fix_shapes else set()
 
-    def own_part(shapes: Mapping[str, Sequence[int]]) -> dict[str, Sequence[int]]:
+    def own_part(shapes: GivenShapes) -> GivenShapes:
         return {name: shape for name, shape in shapes.items() if name in inputs}
 
     return {

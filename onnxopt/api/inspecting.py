@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from onnxopt.api.arguments import GivenShapes, ModelLike, Paths, Samples, open_job, silently
+from onnxopt.api.arguments import ModelLike, Paths, Samples, open_job, silently
 from onnxopt.engine.pipeline import Pipeline
 from onnxopt.graph.model import Model
 from onnxopt.inputs.axes import Shapes
 from onnxopt.job import Job, Progress
-from onnxopt.options import Options, TargetName
+from onnxopt.options import GivenShapes, Options, TargetName
 from onnxopt.report.data import Summary
 from onnxopt.report.document import Document
 from onnxopt.report.hints import hints

@@ -134,7 +134,8 @@ def _prove_once(job: Job) -> tuple[Variant, Report]:
     before = Summary.of(loaded, loaded.stored_bytes)
     job.prepare(loaded)
     job.progress("Rewriting")
-    attempt, check, timing = proof.run(job.converted(loaded))
+    attempt, check, workload = proof.run(job.converted(loaded))
+    timing = workload[0].timing if workload else None
     check.notes.extend(job.sample_notes)
     is_exact = (
         options.precision_spec.is_exact and options.io_precision == "keep" and not options.broadcast_fp16
@@ -151,6 +152,7 @@ def _prove_once(job: Job) -> tuple[Variant, Report]:
         after=Summary.of(attempt.model, 0),
         check=with_provider_check(job, attempt, check),
         timing=timing,
+        workload=workload,
         hints=hints(attempt.model, options, timing),
         rollbacks=proof.rollbacks,
         faults=list(attempt.journal.faults.values()),

@@ -9,7 +9,6 @@ from typing import Literal
 import numpy as np
 
 from onnxopt.api.arguments import (
-    GivenShapes,
     ModelLike,
     Paths,
     Samples,
@@ -26,7 +25,7 @@ from onnxopt.graph.io.load import load
 from onnxopt.graph.model import Model
 from onnxopt.graph.values import Array, name_of
 from onnxopt.job import Progress
-from onnxopt.options import Options
+from onnxopt.options import GivenShapes, Options
 from onnxopt.report.data import Check
 from onnxopt.report.document import Document
 from onnxopt.target import CPU_PROVIDER

@@ -71,15 +71,17 @@ class Reference(Original):
         levels: Sequence[bool] = (False, True),
         *,
         samples_only: bool = False,
+        only: Sequence[Trial] | None = None,
     ) -> Verdict:
         """The verdict on another model, with the runtime's optimizations off and then on.
 
-        With `samples_only`, generated inputs only have to run, unless there are no others.
+        With `samples_only`, generated inputs only have to run, unless there are no others. With `only`,
+        just those trials are judged, and no edge case.
         """
         probes = self.probes_for(model, self._fragility.deciding)
         verdicts: list[Verdict] = []
         judged = [trial for trial in self.trials if trial.is_real or not samples_only] or self.trials
-        cases = self._edge_cases_for(model, tolerance)
+        judged, cases = (judged, self._edge_cases_for(model, tolerance)) if only is None else (list(only), [])
         for optimized in levels:
             # More outputs would change what the runtime fuses, and so what is checked.
             if not optimized:

@@ -17,15 +17,25 @@ Flag: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 PATH = click.Path(path_type=Path, readable=False)
 
 
-def parse_shapes(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> dict[str, tuple[int, ...]]:
-    shapes = {}
+def parse_shape_lists(
+    _: click.Context, __: click.Parameter, texts: Sequence[str]
+) -> dict[str, list[tuple[int, ...]]]:
+    """Every shape that is given for each input, in order."""
+    shapes: dict[str, list[tuple[int, ...]]] = {}
     for text in texts:
         name, _colon, sizes = text.rpartition(":")  # The name may hold colons itself.
         parts = sizes.replace("x", ",").split(",") if sizes else []
         if not name or not all(part.strip().isdecimal() for part in parts):
             raise click.BadParameter(f"{text!r} is not of the form NAME:1,3,224,224.")
-        shapes[name] = tuple(map(int, parts))
+        shapes.setdefault(name, []).append(tuple(map(int, parts)))
     return shapes
+
+
+def parse_shapes(
+    context: click.Context, flag: click.Parameter, texts: Sequence[str]
+) -> dict[str, tuple[int, ...]]:
+    """The last shape that is given for each input."""
+    return {name: shapes[-1] for name, shapes in parse_shape_lists(context, flag, texts).items()}
 
 
 def parse_names(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> list[str]:
@@ -79,8 +89,8 @@ inputs = together(
         "shapes",
         metavar="NAME:1,3,640,640",
         multiple=True,
-        callback=parse_shapes,
-        help="The size to run at. The model stays dynamic.",
+        callback=parse_shape_lists,
+        help="The size to run at. Give an input several to tune for them all. The model stays dynamic.",
     ),
     click.option(
         "--custom-ops",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,9 +15,10 @@ from onnxopt.rewrite import Stage
 from onnxopt.rewrite.driver import Driver, Inspector
 from onnxopt.rewrite.journal import Finding
 from onnxopt.rules.standard.leftovers import account_for_leftovers
-from onnxopt.search.choices.tuner import Tuner
+from onnxopt.search.choices.tuner import Choices, Tuner
 from onnxopt.search.converters import converter_for
 from onnxopt.search.fingerprint import fingerprint
+from onnxopt.search.guard.envelope import Guard
 from onnxopt.search.passes import fuse
 from onnxopt.search.plan import Plan
 from onnxopt.search.schedule.scheduler import Scheduler, separated
@@ -40,6 +41,8 @@ class Pipeline:
         self._tuner.tune_on(self._scheduler.part)
         self.converter = converter_for(job, self._tuner, self._stored)
         self._carried_out = Plan()
+        # That of the model which the last run gave, even if a limit cut the run short.
+        self.guard: Guard | None = None
 
     @functools.cached_property
     def _fingerprint(self) -> str:
@@ -64,8 +67,12 @@ class Pipeline:
         denied: Collection[str] = (),
         limit: int | None = None,
         inspector: Inspector | None = None,
+        before_nesting: Callable[[Model], None] = lambda _: None,
     ) -> Driver:
-        """Rewrite a model that `job.converted` gave, in place. The driver holds the journal."""
+        """Rewrite a model that `job.converted` gave, in place. The driver holds the journal.
+
+        `before_nesting` is shown the model if its nodes are about to move into a guard's If or a Loop.
+        """
         job, target = self.job, self.job.options.target_spec
         driver = job.driver(model, denied, limit=limit, inspector=inspector)
         driver.run(Stage.SIMPLIFY)
@@ -76,10 +83,13 @@ class Pipeline:
         if target.runs(Stage.SCHEDULE):
             self._scheduler.decide(driver, self._tuner.deadline)
         plan = self.converter.convert(driver)
-        if target.runs(Stage.CHOICE):
-            plan = replace(plan, decisions=self._tuner.choose(driver))
+        choices = self._tuner.choose(driver) if target.runs(Stage.CHOICE) else Choices([])
         if target.runs(Stage.FUSE):
             fuse(driver)
+        if choices.add_guard is not None or self._scheduler.splits_input:
+            before_nesting(model)
+        self.guard = None if choices.add_guard is None else choices.add_guard()
+        plan = replace(plan, decisions=choices.decisions, guard=self.guard, tuned_for=self._tuner.conditions)
         if target.runs(Stage.SCHEDULE):
             plan = replace(plan, decisions=[*self._scheduler.apply(driver), *plan.decisions])
         if target.runs(Stage.FINISH):

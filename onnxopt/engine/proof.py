@@ -9,20 +9,20 @@ from dataclasses import dataclass, field
 from onnxopt.check.reference import Verdict
 from onnxopt.check.regions import RegionCheck
 from onnxopt.check.trace import Trace
+from onnxopt.engine.attempt import Attempt
 from onnxopt.engine.pipeline import Pipeline
 from onnxopt.errors import CheckFailed
 from onnxopt.graph.calls import draws_noise, runs_unknown_op
 from onnxopt.graph.model import Model
 from onnxopt.inputs.feeds import Trial
 from onnxopt.job import Job
-from onnxopt.report.data import Check, Rollback, Timing
+from onnxopt.report.data import Check, Rollback, SizeTiming, Timing
 from onnxopt.rewrite import Declined, Patch, Stage
 from onnxopt.rewrite.journal import Rewrite
 from onnxopt.rewrite.site import Site
 from onnxopt.runtime.process import RunFailed
 from onnxopt.runtime.support import require_valid
 from onnxopt.runtime.timing import SESSIONS, Race, outcome
-from onnxopt.search.variants import Variant
 
 # A rule that was wrong this often is not trusted anywhere in the model.
 _STRIKES = 2
@@ -35,7 +35,7 @@ _LEAST_LOSS_MILLISECONDS = 0.02
 class _ByRegion:
     """A run in which each rewrite was checked on its own."""
 
-    attempt: Variant
+    attempt: Attempt
     regions: RegionCheck
     trial: Trial | None
 
@@ -53,40 +53,42 @@ class Proof:
     def job(self) -> Job:
         return self.pipeline.job
 
-    def run(self, model: Model) -> tuple[Variant, Check, Timing | None]:
-        """Rewrite a model that `job.converted` gave, and prove the result unless the options say not to."""
+    def run(self, model: Model) -> tuple[Attempt, Check, list[SizeTiming]]:
+        """Rewrite a model that `job.converted` gave, and prove the result unless the options say not to.
+
+        There is a timing for each size of the workload, the main one first.
+        """
         if not self.job.options.verify:
-            return Variant(self.job, self.pipeline.run(model)), Check.skipped(), None
+            return Attempt(self.pipeline, model), Check.skipped(), []
         attempt = self._first_attempt(model)
         while True:
             attempt, check = self._make_right(attempt)
             self.job.progress("Timing")
             times = self._race(attempt)
             if times is None:
-                return attempt, check, None
-            timing = Timing.of(times, self.job.workload.main.shapes)
+                return attempt, check, []
+            timings = self._timings(times)
             # A conversion that was asked for is never rolled back for being slower.
             is_exact = self.job.options.precision_spec.is_exact and not self.job.conversions
             if not (is_exact and self.job.options.rolls_back_slowdowns and self._is_slower(attempt, times)):
-                return attempt, check, timing
+                return attempt, check, timings
             self.job.progress("Finding what made it slower")
             guilty = self._bisect(attempt, lambda prefix: self._is_slower(prefix, self._race(prefix)))
             if guilty is None:
-                return attempt, check, timing
+                return attempt, check, timings
             self._denied.add(guilty.rule)
-            self._roll_back(
-                guilty.id, guilty.rule, f"the model ran at {times.speedup(1).median:.2f}x its speed"
-            )
+            speedup = self._over_workload(times).speedup(1).median
+            self._roll_back(guilty.id, guilty.rule, f"the model ran at {speedup:.2f}x its speed")
             attempt = self._redo()
 
-    def _first_attempt(self, model: Model) -> Variant:
+    def _first_attempt(self, model: Model) -> Attempt:
         """The first result. With random ops it is checked by region at once, which saves a second run."""
         if not self.job.options.precision_spec.is_exact or not draws_noise(model, model.graph):
-            return Variant(self.job, self.pipeline.run(model))
+            return Attempt(self.pipeline, model)
         self._foreseen = self._by_region(model, self.job.reference.trials[:2])
         return self._redo() if self.rollbacks else self._foreseen.attempt
 
-    def _make_right(self, attempt: Variant) -> tuple[Variant, Check]:
+    def _make_right(self, attempt: Attempt) -> tuple[Attempt, Check]:
         if self.job.reference.failure is not None:
             original = self.job.load()
             # Behind an unknown op no type can be inferred, which says nothing against the model.
@@ -106,7 +108,7 @@ class Proof:
                 return run.attempt, Check.of(verdict, run.regions)
             attempt = self._redo()
 
-    def _pass_end_to_end(self, attempt: Variant) -> tuple[Variant, Verdict]:
+    def _pass_end_to_end(self, attempt: Attempt) -> tuple[Attempt, Verdict]:
         while (verdict := self._verdict(attempt)).failed:
             self.job.progress("Finding the rewrite that broke it")
             guilty = self._bisect(attempt, lambda prefix: self._verdict(prefix).failed)
@@ -118,11 +120,9 @@ class Proof:
             attempt = self._redo()
         return attempt, verdict
 
-    def _verdict(self, attempt: Variant) -> Verdict:
+    def _verdict(self, attempt: Attempt) -> Verdict:
         self.job.progress("Checking the outputs")
-        if self.job.reference.failure is not None:
-            return self.job.reference.check_loading(attempt.file)
-        return self.pipeline.converter.check(attempt.file, attempt.model)
+        return attempt.verdict()
 
     def _by_region(self, model: Model, trials: Sequence[Trial]) -> _ByRegion:
         reference = self.job.reference
@@ -137,14 +137,14 @@ class Proof:
             self._roll_back(site.id, site.rule.name, problem)
             return Declined(f"it failed its check: {problem}")
 
-        attempt = Variant(self.job, self.pipeline.run(model, denied=self._denied, inspector=inspect))
+        attempt = Attempt(self.pipeline, model, denied=self._denied, inspector=inspect)
         return _ByRegion(attempt, regions, trial)
 
-    def _redo(self, limit: int | None = None) -> Variant:
+    def _redo(self, limit: int | None = None) -> Attempt:
         model = self.job.converted(self.job.load())
-        return Variant(self.job, self.pipeline.run(model, denied=self._denied, limit=limit))
+        return Attempt(self.pipeline, model, denied=self._denied, limit=limit)
 
-    def _bisect(self, attempt: Variant, is_bad: Callable[[Variant], bool]) -> Rewrite | None:
+    def _bisect(self, attempt: Attempt, is_bad: Callable[[Attempt], bool]) -> Rewrite | None:
         """The rewrite with which the model turns bad, or None if it is bad with none."""
         rewrites = attempt.journal.rewrites
         count = bisect.bisect_left(range(len(rewrites)), True, key=lambda limit: is_bad(self._redo(limit)))
@@ -157,22 +157,34 @@ class Proof:
             self._denied.add(rule)
         self.rollbacks.append(Rollback(patch_id, rule, reason, whole_rule=rule in self._denied))
 
-    def _race(self, attempt: Variant) -> Race | None:
+    def _race(self, attempt: Attempt) -> Race | None:
+        """The times of the original and the result: both at the first size, then both at the next."""
         if not self.job.reference.trials:
             return None
-        entrants = self.job.entrants(attempt.file)
+        sizes = self.job.workload.sizes
+        original, result = (model for model, _ in self.job.entrants(attempt.file))
+        entrants = [pair for size in sizes for pair in ((original, size.trial.feed), (result, size.feed))]
         try:
-            return self.job.timer.race(entrants, sessions=SESSIONS)
+            return self.job.timer.race(entrants, seconds=1.0 + len(sizes), sessions=SESSIONS)
         except RunFailed:
             return None
 
-    def _is_slower(self, attempt: Variant, times: Race | None) -> bool:
-        """Whether the times show a loss that is seen again in fresh sessions."""
-        return _shows_loss(times) and _shows_loss(self._race(attempt))
+    def _timings(self, times: Race) -> list[SizeTiming]:
+        sizes = self.job.workload.sizes
+        return [
+            SizeTiming(size.label, size.share, Timing.of(race, size.shapes))
+            for size, race in zip(sizes, times.by_input(len(sizes)), strict=True)
+        ]
 
+    def _over_workload(self, times: Race) -> Race:
+        return times.weighted([size.share for size in self.job.workload.sizes])
 
-def _shows_loss(times: Race | None) -> bool:
-    if times is None or outcome(speedup := times.speedup(1)) != "slower":
-        return False
-    loss = times.milliseconds(1).median - times.milliseconds(0).median
-    return speedup.median < 1 - _LEAST_LOSS and loss > _LEAST_LOSS_MILLISECONDS
+    def _is_slower(self, attempt: Attempt, times: Race | None) -> bool:
+        """Whether the times show a loss over the whole workload that is seen again in fresh sessions."""
+        return self._shows_loss(times) and self._shows_loss(self._race(attempt))
+
+    def _shows_loss(self, times: Race | None) -> bool:
+        if times is None or outcome(speedup := (mean := self._over_workload(times)).speedup(1)) != "slower":
+            return False
+        loss = mean.milliseconds(1).median - mean.milliseconds(0).median
+        return speedup.median < 1 - _LEAST_LOSS and loss > _LEAST_LOSS_MILLISECONDS

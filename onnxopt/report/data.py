@@ -117,6 +117,17 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class SizeTiming:
+    """The timing at one size of the workload."""
+
+    # A decoder's "prefill" or "decoding step". It is empty for other models.
+    label: str
+    # The fraction of the runs that this size stands for.
+    share: float
+    timing: Timing
+
+
+@dataclass(frozen=True)
 class Memory:
     before_mb: float
     after_mb: float
@@ -169,7 +180,10 @@ class ReportData(Document):
     before: Summary
     after: Summary
     check: Check
+    # At the size that most of the work is done at.
     timing: Timing | None
+    # At each size, starting with that one.
+    workload: list[SizeTiming] = field(default_factory=list)
     gate: Gate | None = None
     memory: Memory | None = None
     profile: Profile | None = None

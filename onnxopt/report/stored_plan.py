@@ -17,7 +17,14 @@ from onnxopt.search.plan import Plan
 
 _WAY_OUT = "Give a report that `--report FILE.json` wrote."
 _TUNE_AGAIN = "Run without --plan to decide again."
-_JSON_NAMES = {str: "a string", int: "a whole number", float: "a number", list: "a list", dict: "an object"}
+_JSON_NAMES = {
+    bool: "true or false",
+    str: "a string",
+    int: "a whole number",
+    float: "a number",
+    list: "a list",
+    dict: "an object",
+}
 
 
 class _Damaged(Exception):
@@ -62,6 +69,8 @@ def _plan(report: dict[str, Any], fingerprint: str) -> Plan | None:
     tuning = _field(report, "tuning", dict[str, Any] | None)
     precision = PRECISIONS[report["precision"]]
     if tuning is not None and ("int8" in tuning or "fp16" in tuning):
+        for name in ("int8", "fp16"):
+            _field(tuning, name, Any, "tuning.")
         plan: Plan = _typed(tuning, Plan, "tuning")
         if (precision.is_quantized, precision.stores_fp16) != (plan.int8 is not None, plan.fp16 is not None):
             raise _Damaged("tuning.int8 or tuning.fp16 does not suit its precision")

@@ -8,9 +8,10 @@ from typing import Literal
 
 from onnxopt.inputs.axes import Shapes
 from onnxopt.report.compatibility import NEWEST, OLDEST
-from onnxopt.report.data import Check, Environment, ReportData
+from onnxopt.report.data import Check, Environment, ReportData, Timing
 from onnxopt.runtime.limit import Limit
 from onnxopt.runtime.timing import Estimate, outcome
+from onnxopt.search.plan import TuningConditions
 from onnxopt.target import CPU_PROVIDER
 from onnxopt.text import counted, some
 
@@ -45,8 +46,8 @@ def shapes(sizes: Shapes, most: int = 3) -> str:
 
 
 def machine(environment: Environment) -> str:
-    threads = "default threads" if environment.threads is None else counted(environment.threads, "thread")
     provider = "" if environment.provider == CPU_PROVIDER else f" with {environment.provider}"
+    threads = _threads(environment.threads)
     return f"{environment.cpu}, {threads}, ONNX Runtime {environment.onnxruntime}{provider}"
 
 
@@ -127,6 +128,8 @@ def verdict(report: ReportData) -> str:
     timed = "not timed" if report.timing is None else speed(report.timing.speedup)
     if report.precision != "fp32" and report.tuning is not None and not report.tuning.converted:
         timed = f"nothing converted to {report.precision}; {timed}"
+    if len(report.workload) > 1:
+        timed += f" at the {report.workload[0].label or 'main size'}"
     return f"{timed}, {proof}" + ("" if report.written else "; nothing written")
 
 
@@ -137,22 +140,58 @@ def mood(report: ReportData) -> Literal["good", "bad", "neutral"]:
     return "good" if result == "faster" else "neutral"
 
 
+def timings(report: ReportData) -> dict[str, tuple[Timing, float | None]]:
+    """By label: the timing at each size, and its share of the runs if there are several sizes."""
+    if report.timing is None:
+        return {}
+    if len(report.workload) < 2:
+        return {"latency": (report.timing, None)}
+    labels = [size.label or "size" for size in report.workload]
+    found: dict[str, tuple[Timing, float | None]] = {}
+    for index, (label, size) in enumerate(zip(labels, report.workload, strict=True)):
+        numbered = f"{label} {labels[: index + 1].count(label)}" if labels.count(label) > 1 else label
+        # A gate may have timed the first size again.
+        found[numbered] = size.timing if index else report.timing, size.share
+    return found
+
+
+def _latency(timing: Timing, share: float | None) -> str:
+    times = f"{number(timing.before_ms.median)} ms -> {number(timing.after_ms.median)} ms"
+    measured = f"({interval(timing.speedup)}) at {shapes(timing.shapes)}"
+    if share is None:
+        return f"{times} {measured}"
+    return f"{times}, {timing.speedup.median:.2f}x {measured}; {number(100 * share)}% of the runs"
+
+
+def _tuned_for(conditions: TuningConditions) -> str:
+    sizes = "; ".join(
+        shapes({name: tuple(dims) for name, dims in each.items()}, 1) for each in conditions.shapes
+    )
+    also = ", and no slower on 2" if conditions.holds_on_two_threads else ""
+    return f"{sizes}, on {_threads(conditions.threads)}{also}"
+
+
+def _threads(count: int | None) -> str:
+    return "default threads" if count is None else counted(count, "thread")
+
+
 def facts(report: ReportData) -> dict[str, str]:
     found = {
         "nodes": f"{report.before.nodes:,} -> {report.after.nodes:,}",
         "size": f"{scaled(report.before.bytes, 'B')} -> {scaled(report.after.bytes, 'B')}",
     }
     if (timing := report.timing) is not None:
-        found["latency"] = (
-            f"{number(timing.before_ms.median)} ms -> {number(timing.after_ms.median)} ms "
-            f"({interval(timing.speedup)}) at {shapes(timing.shapes)}"
-        )
+        found |= {label: _latency(each, share) for label, (each, share) in timings(report).items()}
         found["load time"] = f"{number(timing.before_load_ms)} ms -> {number(timing.after_load_ms)} ms"
     if (memory := report.memory) is not None:
         found["memory"] = f"{number(memory.before_mb)} MB -> {number(memory.after_mb)} MB at its peak"
     if (tuning := report.tuning) is not None and tuning.decisions:
         made = sum(decision.chosen is not None for decision in tuning.decisions)
         found["tuned"] = f"{made:,} of {counted(len(tuning.decisions), 'choice')} taken"
+        if tuning.tuned_for is not None:
+            found["tuned for"] = _tuned_for(tuning.tuned_for)
+        if (guard := tuning.guard) is not None:
+            found["guard"] = f"{counted(len(guard.choices), 'choice')} only for inputs with {guard}"
     if timing is not None or "tuned" in found:
         found["machine"] = machine(report.environment)
     found["checked"] = checked(report.check, report.max_error)

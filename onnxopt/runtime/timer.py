@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,8 +23,10 @@ from onnxopt.runtime.timing import Race, race
 
 # A model, and the input that it is measured on.
 Entrant: TypeAlias = tuple[Runnable, Feed]
+# Gives the data of some values.
+DataSource: TypeAlias = Callable[[Sequence[Value]], Sequence[Any]]
 
-_SECONDS_PER_REGION = 0.06
+SECONDS_PER_REGION = 0.06
 
 
 class RegionTime(NamedTuple):
@@ -76,9 +79,12 @@ class Timer:
             finally:
                 self._kept_session = outer
 
-    def time_regions(self, entrants: Sequence[Entrant], rounds: tuple[int, int]) -> list[RegionTime]:
+    def time_regions(
+        self, entrants: Sequence[Entrant], rounds: tuple[int, int], seconds: float | None = None
+    ) -> list[RegionTime]:
         """The best time of each cut-out region, as whatever disturbs a short run only adds to it."""
-        times = self.race(entrants, seconds=_SECONDS_PER_REGION * len(entrants), rounds=rounds, outputs=True)
+        seconds = SECONDS_PER_REGION * len(entrants) if seconds is None else seconds
+        times = self.race(entrants, seconds=seconds, rounds=rounds, outputs=True)
         return [
             RegionTime(1000 * min(laps), list(outputs.values()))
             for laps, outputs in zip(zip(*times.rounds, strict=True), times.outputs, strict=True)
@@ -91,18 +97,29 @@ class Timer:
         return peak_megabytes(self.runtime, *entrant, self.threads)
 
 
-def region_entrant(
-    model: Model,
-    nodes: Sequence[Node],
-    results: Sequence[Value],
-    data_of: Callable[[Sequence[Value]], Sequence[Any]],
-) -> Entrant:
-    """Some nodes as a model of their own, fed with what `data_of` gives for the values that they read."""
+def usable_cores() -> int:
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def region_entrants(
+    model: Model, nodes: Sequence[Node], results: Sequence[Value], sources: Sequence[DataSource]
+) -> list[Entrant]:
+    """Some nodes as a model of their own, with an input from each source of the values that they read."""
     cut = cut_out(model, nodes, results)
-    feed = dict(zip(cut.inputs, data_of(list(cut.inputs.values())), strict=True))
+    feeds = [dict(zip(cut.inputs, source(list(cut.inputs.values())), strict=True)) for source in sources]
     for info in cut.proto.graph.input:
         # After an op that we do not know, only the data tells the type.
-        if not info.HasField("type") and isinstance(data := feed[info.name], np.ndarray):
+        if not info.HasField("type") and isinstance(data := feeds[0][info.name], np.ndarray):
             dtype = onnx.helper.np_dtype_to_tensor_dtype(data.dtype)
-            info.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, data.shape))
-    return Runnable(cut.proto.SerializeToString()), feed
+            shape = data.shape if len(feeds) == 1 else [None] * data.ndim
+            info.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, shape))
+    region = Runnable(cut.proto.SerializeToString())
+    return [(region, feed) for feed in feeds]
+
+
+def region_entrant(
+    model: Model, nodes: Sequence[Node], results: Sequence[Value], source: DataSource
+) -> Entrant:
+    """As `region_entrants`, with one input."""
+    return region_entrants(model, nodes, results, [source])[0]

@@ -10,8 +10,10 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
+
+import numpy as np
 
 from onnxopt.runtime.process import LOAD_SECONDS, Feed, Runnable, Runtime, Session
 
@@ -62,6 +64,21 @@ class Race:
             [offset + start for offset, race in zip(offsets, races, strict=True) for start in race.starts],
             2 * sum(race.is_disturbed for race in races) > len(races),
         )
+
+    def by_input(self, count: int) -> list[Race]:
+        """One race for each of `count` inputs. All models entered with the first, then with the next."""
+        width = len(self.load_seconds) // count
+        parts = (slice(start, start + width) for start in range(0, count * width, width))
+        return [
+            replace(self, rounds=[times[part] for times in self.rounds], load_seconds=self.load_seconds[part])
+            for part in parts
+        ]
+
+    def weighted(self, shares: Sequence[float]) -> Race:
+        """The race of the mean times over inputs with these shares, which entered as `by_input` says."""
+        races = self.by_input(len(shares))
+        means = sum(share * np.array(race.rounds) for share, race in zip(shares, races, strict=True))
+        return replace(races[0], rounds=np.asarray(means).tolist())
 
     def milliseconds(self, model: int) -> Estimate:
         return Estimate.of([1000 * times[model] for times in self.rounds])

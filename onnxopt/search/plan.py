@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from onnxopt.search.guard.envelope import Guard
+
 # Stands among a choice's candidates for the nodes as they are.
 ORIGINAL = "as it is"
 
@@ -51,6 +53,18 @@ class Fp16Assignment:
 
 
 @dataclass(frozen=True)
+class TuningConditions:
+    """The sizes and the threads for which the choices were made."""
+
+    # The shapes of the inputs at each size of the workload.
+    shapes: list[dict[str, list[int]]]
+    # None stands for ONNX Runtime's own choice.
+    threads: int | None
+    # Whether choices that were made on one thread were seen not to lose on two.
+    holds_on_two_threads: bool
+
+
+@dataclass(frozen=True)
 class Plan:
     """What the searches decided for one model. In a report it holds only what was carried out."""
 
@@ -62,6 +76,8 @@ class Plan:
     # The form of each layer that is in int8, by the name of its node. None under any other precision.
     int8: dict[str, str] | None = None
     fp16: Fp16Assignment | None = None
+    guard: Guard | None = None
+    tuned_for: TuningConditions | None = None
 
     @property
     def converted(self) -> int:
@@ -71,7 +87,10 @@ class Plan:
     def changes(self) -> list[str]:
         """A description of each decision that changes the model. Equal decisions have equal ones."""
         choices = chosen_variants(self.decisions).items()
-        return [f"{site} ({variant})" if variant else site for site, variant in choices] + self._conversions()
+        described = [f"{site} ({variant})" if variant else site for site, variant in choices]
+        if self.guard is not None and any(site in self.guard.choices for site, _ in choices):
+            described.append(f"the guard for {self.guard}")
+        return described + self._conversions()
 
     def _conversions(self) -> list[str]:
         fp16 = self.fp16 or Fp16Assignment()

@@ -47,6 +47,11 @@ class VariantBuilder:
         """A driver on a fresh copy of the model."""
         return self._job.driver(load(self.file, keep=self._job.options.keep), self._denied)
 
+    def with_choices(self, choices: Mapping[str, str]) -> Driver:
+        """A driver on a fresh copy, to which the variants that are chosen by id have been applied."""
+        apply_choices(driver := self.copy(), choices)
+        return driver
+
     def build(
         self,
         conversion: Callable[[Model], Rule] | None = None,

@@ -190,8 +190,8 @@ def damaged(plan):
     paths += [("tuning", "decisions", 0, name) for name in plan["tuning"]["decisions"][0]]
     paths += [("tuning", "decisions", 0, "milliseconds", "as it is")]
     for *way, last in paths:
-        is_optional = isinstance(last, int) or last == "as it is"
-        is_nullable = last in ("tuning", "chosen", "int8", "fp16")
+        is_optional = isinstance(last, int) or last in ("as it is", "guard", "tuned_for")
+        is_nullable = last in ("tuning", "chosen", "int8", "fp16", "guard", "tuned_for")
         for wrong in ([[1]], True, float("nan"), *[None] * (not is_nullable), *[...] * (not is_optional)):
             holder = functools.reduce(lambda at, key: at[key], way, other := copy.deepcopy(plan))
             holder[last] = wrong

@@ -2,132 +2,147 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
-from onnxopt.check.trace import Trace
-from onnxopt.graph.io.source import Source
-from onnxopt.inputs.feeds import Trial
+from onnxopt.inputs.sizes import Sizes
 from onnxopt.job import Job
 from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.process import Feed, RunFailed, Runnable
+from onnxopt.runtime.timer import usable_cores
 from onnxopt.runtime.timing import NOISE, Race
-from onnxopt.search.choices.candidates import Candidate, CandidateTimer
+from onnxopt.search.choices.candidates import Candidate, best_variants
+from onnxopt.search.choices.contenders import Contenders
+from onnxopt.search.choices.guarding import find_guard, peak_limits
+from onnxopt.search.choices.measuring import CandidateTimer
+from onnxopt.search.choices.samples import GraphSamples
 from onnxopt.search.choices.selection import FAIR, SURE, promising
 from onnxopt.search.deadline import Deadline
+from onnxopt.search.guard.envelope import Guard
+from onnxopt.search.guard.probing import LOSS, SizeProbe
 from onnxopt.search.passes import apply_pass, passes
-from onnxopt.search.plan import Decision
-from onnxopt.search.variants import VariantBuilder
+from onnxopt.search.plan import Decision, Plan, TuningConditions
 
-# By when, as a share of the time, nothing new is started. The checks of other sizes and memory come after.
-_CANDIDATES_SHARE, _CONFIRM_SHARE, _LEAVE_OUT_SHARE = 0.5, 0.55, 0.7
+# By when, as a share of the time, nothing new is started. Threads, other sizes and memory are tried after.
+_CANDIDATES_SHARE, _CONFIRM_SHARE, _LEAVE_OUT_SHARE = 0.5, 0.5, 0.55
+# The most that the race at one larger size may take, as a share of the time.
+_SHARE_PER_SIZE = 0.1
 # The gain that the whole model must show for any choice to be kept.
 _LEAST_GAIN = 1 + NOISE
-_RACE_SECONDS = 0.8
-# A larger batch of a model this slow behaves as the first input does, and takes long to time.
-_SLOW_MILLISECONDS = 50
+_SECONDS_PER_MODEL = 0.3
+# The bytes that `--low-memory` lets a choice add.
+_FEW_BYTES = 4096
 
 
 class ChoiceSearch:
-    """Times each candidate on its own, and keeps those that hold up in the whole model."""
+    """Times each candidate on its own, keeps those that hold up in the whole model, and guards them.
+
+    `cut` makes of each input of the workload what the driver's model will be given.
+    """
 
     def __init__(self, job: Job, driver: Driver, deadline: Deadline, cut: Callable[[Feed], Feed]) -> None:
-        self._job, self._deadline = job, deadline
-        self._variants = VariantBuilder(job, driver)
-        # The model with each set of choices that has been built.
-        self._files: dict[frozenset[Candidate], Source] = {frozenset(): self._variants.file}
-        self._feed = cut(job.workload.main.feed)
+        self._job, self._model, self._deadline, self._cut = job, driver.model, deadline, cut
+        self._feeds = [(cut(size.feed), size.share) for size in job.workload.sizes]
+        self._contenders = Contenders(job, driver, self._feeds)
         self._candidates: list[Candidate] = []
         self._kept: list[Candidate] = []
         self._reasons: dict[str, str] = {}
+        self._guard: Guard | None = None
+        # The model with the kept choices and the guard, if there is one.
+        self._guarded: Runnable | None = None
+        # Of an average run without any choice.
         self._milliseconds = 0.0
-        # How long it takes to apply a set of choices. Loading the result takes about as long again.
-        self._build_seconds = 0.0
+        self._holds_on_two_threads = False
 
-    def run(self) -> list[Decision]:
-        """A decision for each candidate."""
+    def run(self) -> Plan:
+        """A decision for each candidate, and the guard."""
         try:
             self._time_candidates()
-            self._job.progress("Tuning: trying the choices in the whole model")
-            self._confirm()
-            self._leave_out_doubtful_groups()
-            self._fit_other_sizes()
-            self._fit_memory()
+            with self._job.timer.keeping_sessions():
+                for description, step in (
+                    ("trying the choices in the whole model", self._confirm),
+                    ("leaving out doubtful choices", self._leave_out_doubtful_groups),
+                    ("trying other threads", self._fit_two_threads),
+                    ("trying other sizes", self._fit_guard),
+                    ("measuring memory", self._fit_memory),
+                ):
+                    if self._kept:
+                        self._job.progress(f"Tuning: {description}")
+                        step()
         except RunFailed as failure:
             self._drop(self._kept, f"the model did not run while it was tuned: {failure}")
-        kept = _chosen(self._kept)
-        return [
-            Decision(
-                each.id,
-                each.site.rule.name,
-                each.place,
-                kept.get(each.id),
-                each.measurement.milliseconds,
-                self._reasons.get(each.id)
-                or each.measurement.reason
-                or ("faster" if each.id in kept else "no faster"),
-            )
-            for each in self._candidates
+        shapes = [
+            {name: list(dims) for name, dims in size.shapes.items()} for size in self._job.workload.sizes
         ]
+        conditions = TuningConditions(shapes, self._job.timer.threads, self._holds_on_two_threads)
+        return Plan(
+            decisions=list(map(self._decision, self._candidates)), guard=self._guard, tuned_for=conditions
+        )
 
-    def _build(self, candidates: Sequence[Candidate]) -> Runnable:
-        if (key := frozenset(candidates)) not in self._files:
-            self._files[key] = self._variants.build(choices=_chosen(candidates)).file
-        return self._variants.runnable(self._files[key])
+    def _decision(self, candidate: Candidate) -> Decision:
+        is_kept, measurement = candidate in self._kept, candidate.measurement
+        reason = (
+            self._reasons.get(candidate.id) or measurement.reason or ("faster" if is_kept else "no faster")
+        )
+        chosen = measurement.best if is_kept else None
+        return Decision(
+            candidate.id, candidate.site.rule.name, candidate.place, chosen, measurement.milliseconds, reason
+        )
 
-    def _race(self, sets: Sequence[Sequence[Candidate]], feeds: Sequence[Feed], seconds: float) -> Race:
-        """The times of the model with each set of choices: all on the first input, then all on the second."""
-        models = [self._build(candidates) for candidates in sets]
-        entrants = [(model, feed) for feed in feeds for model in models]
-        return self._job.timer.race(entrants, seconds=seconds, rounds=(3, 60))
+    def _race(self, sets: Sequence[Sequence[Candidate]], threads: int | None = None) -> Race:
+        models = list(map(self._contenders.with_choices, sets))
+        return self._contenders.race(models, _SECONDS_PER_MODEL * len(models), threads)
 
     def _drop(self, candidates: Sequence[Candidate], reason: str) -> None:
         self._reasons.update({each.id: reason for each in candidates})
         self._kept = [each for each in self._kept if each.id not in self._reasons]
+        if self._guard is not None:
+            guarded = [each for each in self._guard.choices if each not in self._reasons]
+            self._guard, self._guarded = replace(self._guard, choices=guarded) if guarded else None, None
 
     def _time_candidates(self) -> None:
         """Pass by pass, time the candidates and apply the promising ones to a copy."""
-        driver = self._variants.copy()
-        timer = CandidateTimer(driver, Trace(self._job.runtime, driver.model, self._feed), self._job.timer)
-        all_rules = list(passes(driver))
-        for number, (rules, end) in enumerate(all_rules, start=1):
-            self._job.progress(f"Tuning: timing the candidates, pass {number} of {len(all_rules)}")
+        job, driver = self._job, self._contenders.variants.copy()
+        timer = CandidateTimer(driver, GraphSamples(job.runtime, driver.model, self._feeds), job.timer)
+        all_passes = list(passes(driver))
+        for number, (rules, end) in enumerate(all_passes, start=1):
+            job.progress(f"Tuning: timing the candidates, pass {number} of {len(all_passes)}")
             found = timer.candidates(rules)
             timer.measure(found, self._deadline.first(_CANDIDATES_SHARE * end))
             self._candidates += found
-            if self._job.options.low_memory:
+            if job.options.low_memory:
                 self._drop(
-                    [each for each in found if each.measurement.added_bytes > 4096], "it enlarges the weights"
+                    [e for e in found if e.measurement.added_bytes > _FEW_BYTES], "it enlarges the weights"
                 )
             allowed = [each for each in found if each.id not in self._reasons]
             kept = promising(allowed)
-            self._drop(
-                [e for e in allowed if e.measurement.speedup >= FAIR and e not in kept],
-                "another choice here gains more",
-            )
+            outdone = [each for each in allowed if each.measurement.speedup >= FAIR and each not in kept]
+            self._drop(outdone, "another choice here gains more")
             self._kept += kept
-            started = self._job.timer.now()
-            apply_pass(driver, rules, _chosen(kept))
-            self._build_seconds += self._job.timer.now() - started
+            started = job.timer.now()
+            apply_pass(driver, rules, best_variants(kept))
+            self._contenders.build_seconds += job.timer.now() - started
         if self._kept:
-            self._files[frozenset(self._kept)] = self._job.on_disk(driver.model)
+            self._contenders.adopt(self._kept, driver)
+
+    def _has_time_to_build(self, share: float) -> bool:
+        """Whether another set of choices can be built and loaded, which takes about as long again."""
+        return self._deadline.first(share).seconds_left >= 2 * self._contenders.build_seconds
 
     def _confirm(self) -> None:
         """Race bolder and more careful sets of choices against none at all."""
-        if not self._kept:
-            return
-        sets = [
-            [each for each in self._kept if each.measurement.speedup >= least] for least in (0, FAIR, SURE)
-        ]
-        distinct = [[], *{len(each): each for each in sets if each}.values()]
-        for count, candidates in enumerate(distinct):
-            if count > 1 and self._deadline.first(_CONFIRM_SHARE).seconds_left < 2 * self._build_seconds:
-                distinct = distinct[:count]
-                break
-            self._build(candidates)
-        times = self._race(distinct, [self._feed], _RACE_SECONDS * len(distinct) / 2)
-        speedups = [_LEAST_GAIN, *(times.speedup(index).median for index in range(1, len(distinct)))]
-        best = distinct[speedups.index(max(speedups))]
+        sets: list[list[Candidate]] = [[], self._kept]
+        for least in (FAIR, SURE):
+            careful = [each for each in self._kept if each.measurement.speedup >= least]
+            if 0 < len(careful) < len(sets[-1]) and self._has_time_to_build(_CONFIRM_SHARE):
+                self._contenders.with_choices(careful)
+                sets.append(careful)
+        times = self._race(sets)
+        speedups = [_LEAST_GAIN, *(times.speedup(index).median for index in range(1, len(sets)))]
+        best = sets[speedups.index(max(speedups))]
         self._milliseconds = times.milliseconds(0).median
         self._drop([each for each in self._kept if each not in best], "the whole model is no faster with it")
 
@@ -136,59 +151,76 @@ class ChoiceSearch:
         groups: dict[Hashable, list[Candidate]] = defaultdict(list)
         for each in sorted(self._kept, key=lambda each: each.measurement.speedup):
             groups[each.key].append(each)
-        cost = 2 * self._build_seconds
         for group in groups.values():
-            at_stake = sum(each.measurement.milliseconds[each.measurement.best or ""] for each in group)
+            at_stake = sum(each.measurement.best_milliseconds for each in group)
             if group[0].measurement.speedup >= SURE or at_stake < 2 * NOISE * self._milliseconds:
                 continue
-            if self._deadline.first(_LEAVE_OUT_SHARE).seconds_left < 2 * cost:
+            if not self._has_time_to_build(_LEAVE_OUT_SHARE):
                 return
-            start, rest = self._job.timer.now(), [each for each in self._kept if each not in group]
-            speedup = self._race([self._kept, rest], [self._feed], _RACE_SECONDS).speedup(1)
+            speedup = self._race([self._kept, [each for each in self._kept if each not in group]]).speedup(1)
             if speedup.low > 1 and speedup.median > 1 + NOISE / 2:
                 self._drop(group, "the whole model is faster without it")
-            cost = self._job.timer.now() - start
 
-    def _fit_other_sizes(self) -> None:
-        """Drop choices until the model loses at none of the other sizes that are checked."""
-        first, *others = self._job.reference.trials
+    def _fit_two_threads(self) -> None:
+        """Drop the weakest choices while the model loses on two threads. No guard can test for threads."""
+        if self._job.timer.threads != 1 or usable_cores() < 2:
+            return
+        while self._kept:
+            times = self._race([[], self._kept], threads=2)
+            if times.is_disturbed or (speedup := times.speedup(1)).median >= LOSS or speedup.high >= 1:
+                self._holds_on_two_threads = not times.is_disturbed
+                return
+            weakest = sorted(self._kept, key=lambda each: each.measurement.speedup)
+            self._drop(weakest[: len(weakest) // 3 + 1], "the model loses with it on two threads")
 
-        def is_telling(trial: Trial) -> bool:
-            only_batch = all(
-                shape[1:] == first.shapes.get(name, ())[1:] for name, shape in trial.shapes.items()
-            )
-            return trial.shapes != first.shapes and not (
-                only_batch and self._milliseconds > _SLOW_MILLISECONDS
-            )
+    def _fit_guard(self) -> None:
+        """Guard the choices that need it, or drop them if the guard takes all that they gain."""
+        job, contenders, sizes = self._job, self._contenders, Sizes(self._model)
+        feeds, seconds = [feed for feed, _ in self._feeds], _SHARE_PER_SIZE * self._deadline.seconds
+        probe = SizeProbe(
+            job.timer, contenders.with_choices([]), sizes, feeds, self._cut, seconds_per_size=seconds
+        )
+        samples = [job.reference.feed_of(trial) for trial in job.reference.trials if trial.is_real]
+        self._guard = find_guard(self._kept, contenders, probe, peak_limits(self._model, sizes, samples))
+        if self._guard is None:
+            return
+        fallback = [each for each in self._kept if each.id not in self._guard.choices]
+        behind_guard = [each for each in self._kept if each not in fallback]
+        if (guarded := self._whole_model()) is not None:
+            times = contenders.race([contenders.with_choices(fallback), guarded], 2 * _SECONDS_PER_MODEL)
+            if times.speedup(1).median < _LEAST_GAIN:
+                self._drop(behind_guard, "it needs a guard, with which the model is no faster")
 
-        if feeds := [self._job.reference.feed_of(trial) for trial in others if is_telling(trial)]:
-            self._shed(
-                lambda: self._loses_on(feeds),
-                lambda each: each.measurement.speedup,
-                "it loses at another size",
-            )
-
-    def _loses_on(self, feeds: Sequence[Feed]) -> bool:
-        times = self._race([[], self._kept], feeds, len(feeds) * _RACE_SECONDS / 2)
-        return any(times.speedup(2 * at + 1, over=2 * at).median < 1 - NOISE for at in range(len(feeds)))
+    def _whole_model(self) -> Runnable | None:
+        """The model with the kept choices and their guard. If none can be put in, those choices go."""
+        if self._guard is None:
+            return self._contenders.with_choices(self._kept)
+        if self._guarded is None:
+            self._guarded = self._contenders.guarded(self._kept, self._guard)
+        if self._guarded is None:
+            behind_guard = [each for each in self._kept if each.id in self._guard.choices]
+            self._drop(behind_guard, "it needs a guard, and its nodes cannot move into a branch")
+        return self._guarded
 
     def _fit_memory(self) -> None:
-        """Drop choices until the peak memory is within its limit."""
-        if not self._kept:
-            return
-        original = self._job.original_peak_megabytes
-        limit = 1.05 * original + 2 if self._job.options.low_memory else 2 * original + 100
-        self._shed(
-            lambda: self._job.timer.peak_megabytes((self._build(self._kept), self._feed)) > limit,
-            lambda each: each.measurement.gain / max(each.measurement.added_bytes, 1),
-            f"the peak memory would pass {limit:.0f} MB",
-        )
+        """Drop the choices that gain least for their bytes until the peak memory is within its limit."""
+        job = self._job
+        original = job.original_peak_megabytes
+        limit = 1.05 * original + 2 if job.options.low_memory else 2 * original + 100
+        while self._kept:
+            if (model := self._whole_model()) is None:
+                continue
+            if (excess := job.timer.peak_megabytes((model, self._feeds[0][0])) - limit) <= 0:
+                return
+            self._drop(
+                self._least_worth_their_bytes(1e6 * excess), f"the peak memory would pass {limit:.0f} MB"
+            )
 
-    def _shed(self, is_bad: Callable[[], bool], merit: Callable[[Candidate], float], reason: str) -> None:
-        """Drop the worse part of what is kept, again and again, until all is well."""
-        while self._kept and is_bad():
-            self._drop(sorted(self._kept, key=merit)[: len(self._kept) // 3 + 1], reason)
-
-
-def _chosen(candidates: Sequence[Candidate]) -> dict[str, str]:
-    return {each.id: each.measurement.best or "" for each in candidates}
+    def _least_worth_their_bytes(self, excess: float) -> list[Candidate]:
+        """Choices whose weights make up the excess, or else a third of all. Guarded ones go first."""
+        guarded = () if self._guard is None else self._guard.choices
+        kept = [each for each in self._kept if each.id in guarded] or self._kept
+        kept = sorted(kept, key=lambda each: each.measurement.gain / max(each.measurement.added_bytes, 1))
+        freed = itertools.accumulate(each.measurement.added_bytes for each in kept)
+        enough = next((count for count, total in enumerate(freed, start=1) if total >= excess), math.inf)
+        return kept[: int(min(enough, len(kept) // 3 + 1))]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from onnxopt.graph.model import Model
+from onnxopt.graph.values import name_of
 from onnxopt.job import Job
-from onnxopt.rewrite import Stage
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.journal import Finding
 from onnxopt.rewrite.site import Site
@@ -15,11 +16,23 @@ from onnxopt.runtime.process import Feed
 from onnxopt.search.choices.candidates import UNTIMED
 from onnxopt.search.choices.search import ChoiceSearch
 from onnxopt.search.deadline import Deadline
-from onnxopt.search.passes import apply_choices
+from onnxopt.search.guard import branching
+from onnxopt.search.guard.envelope import Guard
+from onnxopt.search.passes import apply_choices, fuse, passes
 from onnxopt.search.plan import Decision, Plan, chosen_variants
+from onnxopt.search.variants import VariantBuilder
 
 # The share of --tune that the choices get where int8 searches too.
 TUNER_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The decisions as they were carried out in one model, which has yet to get its guard."""
+
+    decisions: list[Decision]
+    # Puts the guard into the model, once that is fused. It returns None if the guard is declined.
+    add_guard: Callable[[], Guard | None] | None = None
 
 
 class Tuner:
@@ -30,6 +43,8 @@ class Tuner:
         # None until they are made.
         self.decisions = None if stored is None else stored.decisions
         self.seconds = 0.0 if stored is None else stored.seconds
+        self._guard = None if stored is None else stored.guard
+        self.conditions = None if stored is None else stored.tuned_for
         self._cut: Callable[[Feed], Feed] = dict
 
     def tune_on(self, cut: Callable[[Feed], Feed]) -> None:
@@ -46,12 +61,13 @@ class Tuner:
         if self.decisions is None:
             self.decisions = []
             if self._job.options.timing_decides and _has_choices(driver) and self._job.reference.trials:
-                self.decisions = ChoiceSearch(self._job, driver, deadline, self._cut).run()
+                plan = ChoiceSearch(self._job, driver, deadline, self._cut).run()
+                self.decisions, self._guard, self.conditions = plan.decisions, plan.guard, plan.tuned_for
                 self.seconds = deadline.clock() - deadline.start
         return self.decisions
 
-    def choose(self, driver: Driver) -> list[Decision]:
-        """Apply the choices that fit the driver's model, and return the decisions as carried out."""
+    def choose(self, driver: Driver) -> Choices:
+        """Apply the choices that fit the driver's model."""
         decisions = self.decide(driver, self.deadline.rest(at_least=TUNER_SHARE))
         untimed = sum(each.reason == UNTIMED for each in decisions)
         if untimed and self._job.options.timing_decides:
@@ -59,24 +75,54 @@ class Tuner:
                 f"The time for tuning ran out with {untimed} choices untimed. A larger --tune may gain more."
             )
             driver.journal.tell(Finding("tuning", "time", text, is_headline=True))
-        apply_choices(driver, chosen_variants(decisions))
-        return as_carried_out(decisions, driver)
+        if self._guard is None:
+            return Choices(_carry_out(decisions, driver))
+        if branching.ID in driver.denied or branching.RULE in driver.denied:
+            lost, reason = self._guard.choices, "its guard was rolled back"
+            rest = [replace(d, chosen=None, reason=reason) if d.id in lost else d for d in decisions]
+            return Choices(_carry_out(rest, driver))
+        return self._carry_out_guarded(decisions, self._guard, driver)
 
+    def _carry_out_guarded(self, decisions: list[Decision], guard: Guard, driver: Driver) -> Choices:
+        # The plain branch is made from a copy of the model as it is now.
+        variants, common_names = VariantBuilder(self._job, driver), set(map(name_of, driver.model.values()))
+        done = _carry_out(decisions, driver)
+        chosen = chosen_variants(done)
+        if not (guarded := [each for each in guard.choices if each in chosen]):
+            return Choices(done)
+        guard = replace(guard, choices=guarded)
 
-def as_carried_out(decisions: list[Decision], driver: Driver) -> list[Decision]:
-    """The decisions, without the variants that are not in the driver's model."""
-    applied = {rewrite.id for rewrite in driver.journal.rewrites}
-    return [
-        each if each.chosen is None or each.id in applied else _not_applied(each, driver)
-        for each in decisions
-    ]
+        def plain_model() -> Model:
+            plain = variants.with_choices({site: v for site, v in chosen.items() if site not in guarded})
+            fuse(plain)
+            return plain.model
+
+        def add_guard() -> Guard | None:
+            return guard if branching.add_guard(driver, guard, plain_model, common_names) else None
+
+        return Choices(done, add_guard)
 
 
 def _has_choices(driver: Driver) -> bool:
     """Whether any choice rule matches. If none does, the model need not be run."""
     sites: list[Site] = []
-    driver.run(Stage.CHOICE, choose=sites.append)
+    driver.run_rules([rule for rules, _ in passes(driver) for rule in rules], sites.append)
     return bool(sites)
+
+
+def _carry_out(decisions: list[Decision], driver: Driver) -> list[Decision]:
+    """Apply the chosen variants, and return the decisions as carried out."""
+    apply_choices(driver, chosen_variants(decisions))
+    return as_carried_out(decisions, driver)
+
+
+def as_carried_out(decisions: list[Decision], driver: Driver) -> list[Decision]:
+    """The decisions, with the reason for each variant that is not in the driver's model."""
+    applied = {rewrite.id for rewrite in driver.journal.rewrites}
+    return [
+        each if each.chosen is None or each.id in applied else _not_applied(each, driver)
+        for each in decisions
+    ]
 
 
 def _not_applied(decision: Decision, driver: Driver) -> Decision:

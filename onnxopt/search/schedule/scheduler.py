@@ -68,6 +68,11 @@ class Scheduler:
                 self._decisions[site_id(split)] = search.run(deadline.first(_SHARE))
                 self.seconds = deadline.clock() - deadline.start
 
+    @property
+    def splits_input(self) -> bool:
+        """Whether `apply` has a Loop to put on."""
+        return bool(self._chosen())
+
     def part(self, feed: Feed) -> Feed:
         """What the model inside the Loops sees of an input, in a typical trip."""
         for split, variant in self._chosen():

@@ -1,0 +1,174 @@
+"""Timing models at other sizes than they were tuned for, to find where they stop being faster."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from onnxopt.inputs.resizing import shapes_of
+from onnxopt.inputs.sizes import Sizes
+from onnxopt.runtime.process import Feed, RunFailed, Runnable
+from onnxopt.runtime.timer import Timer
+from onnxopt.search.guard.envelope import SizeBound
+from onnxopt.search.guard.sweeps import Sweep, sweep_to, sweeps
+
+# A speed-up below the first is worth a guard. Once there is a guard, one below the second sets a limit.
+LOSS, _SLIGHT_LOSS = 0.975, 0.99
+# About what a guard's test of sizes takes, and so the least loss that it can cure.
+_LEAST_LOSS_MILLISECONDS = 0.01
+# A result this close to a loss is measured once more.
+_DOUBT = 0.05
+_RACE_SECONDS, _ROUNDS = 0.1, (2, 20)
+# A race runs each model twice before its rounds.
+_LEAST_RUNS = 2 + _ROUNDS[0]
+# A limit lies between the last size that gained and the first that did not, this far on a logarithmic scale.
+_LEAST_REACH, _MOST_REACH = 0.15, 0.5
+
+
+@dataclass
+class _Step:
+    """One size of a sweep."""
+
+    feed: Feed
+    extent: int
+    # Over the plain model, by model. It stays empty if the size takes too long to time.
+    speedups: dict[Runnable, float] = field(default_factory=dict)
+
+
+class SizeProbe:
+    """Races models against the plain one along sweeps of sizes, each model once at each size.
+
+    `feeds` are the workload's, the main one first, and `cut` makes of an input what the models are given.
+    """
+
+    def __init__(
+        self,
+        timer: Timer,
+        plain: Runnable,
+        sizes: Sizes,
+        feeds: Sequence[Feed],
+        cut: Callable[[Feed], Feed],
+        *,
+        seconds_per_size: float,
+    ) -> None:
+        self._timer, self._plain, self._cut, self._seconds_per_size = timer, plain, cut, seconds_per_size
+        self._main = _Step(feeds[0], 0)
+        self._shapes = shapes_of(feeds[0])
+        to_workload = (sweep_to(self._shapes, feed) for feed in feeds[1:])
+        self._sweeps = [*filter(None, to_workload), *sweeps(sizes, feeds[0])]
+        self._milliseconds = self._plain_milliseconds(feeds[0])
+        # By the step's number. None stands for a size that the model does not take.
+        self._steps: dict[tuple[Sweep, int], _Step | None] = {}
+
+    def loses(self, model: Runnable, beside: Sequence[Runnable] = ()) -> bool:
+        """Whether the model loses to the plain one at an ordinary size. Those `beside` are timed too."""
+        return any(
+            step.speedups.get(model, 1) < LOSS
+            for sweep in self._sweeps
+            for step in self._walk(sweep, sweep.ordinary_steps, [model, *beside])
+        )
+
+    def bounds(self, tuned: Runnable, fallback: Runnable) -> list[SizeBound]:
+        """The limits of the sizes at which `tuned` was seen to be the faster of the two."""
+
+        def gain(step: _Step) -> float | None:
+            timed = step.speedups | {self._plain: 1.0}
+            return timed[tuned] / timed[fallback] if tuned in timed and fallback in timed else None
+
+        self._time(self._main, [tuned, fallback])
+        found: dict[tuple[str, tuple[int, ...]], SizeBound] = {}
+        winners = [self._shapes]
+        for sweep in self._sweeps:
+            last = sweep.along.extent(self._shapes), gain(self._main) or 1.0
+            for step in self._walk(sweep, len(sweep.steps), [tuned, fallback]):
+                if (speedup := gain(step)) is None or speedup < _SLIGHT_LOSS:
+                    key = sweep.along.input, tuple(sweep.along.axes)
+                    limit = _limit_between(*last, step.extent, speedup)
+                    found[key] = _narrowed(found.get(key, sweep.along), limit, grows=sweep.grows)
+                    break
+                last = step.extent, speedup
+                if sweep.is_of_workload:
+                    winners.append(shapes_of(step.feed))
+        return [_widened(bound, [bound.extent(shapes) for shapes in winners]) for bound in found.values()]
+
+    def _walk(self, sweep: Sweep, count: int, models: Sequence[Runnable]) -> Iterator[_Step]:
+        """The first steps of a sweep that the model takes, with the times of those that are quick enough."""
+        last = sweep.along.extent(self._shapes)
+        for number in range(min(count, len(sweep.steps))):
+            if (sweep, number) not in self._steps:
+                self._steps[sweep, number] = self._find_step(sweep, number, last, models)
+            if (step := self._steps[sweep, number]) is not None:
+                if step.speedups:
+                    self._time(step, models)
+                last = step.extent
+                yield step
+
+    def _find_step(self, sweep: Sweep, number: int, last: int, models: Sequence[Runnable]) -> _Step | None:
+        """The first of the step's inputs that lies beyond the last extent, and that the model takes."""
+        seconds_at_start = _LEAST_RUNS * len({self._plain, *models}) * self._milliseconds / 1000
+        start = max(sweep.along.extent(self._shapes), 1)
+        for whole in sweep.steps[number]():
+            feed = whole if sweep.is_of_workload else self._cut(whole)
+            step = _Step(feed, sweep.along.extent(shapes_of(feed)))
+            if step.extent == last or (step.extent > last) != sweep.grows:
+                continue
+            is_slow = sweep.grows and seconds_at_start * step.extent / start > self._seconds_per_size
+            if (is_slow and not sweep.is_of_workload) or self._accepts(step, models):
+                return step
+        return None
+
+    def _accepts(self, step: _Step, models: Sequence[Runnable]) -> bool:
+        """Whether the plain model takes the step's input. Raises RunFailed if only another does not."""
+        try:
+            self._time(step, models)
+        except RunFailed:
+            try:
+                self._plain_milliseconds(step.feed)
+            except RunFailed:
+                return False
+            raise
+        return True
+
+    def _plain_milliseconds(self, feed: Feed) -> float:
+        return self._timer.race([(self._plain, feed)], seconds=0, rounds=(1, 1)).milliseconds(0).median
+
+    def _time(self, step: _Step, models: Sequence[Runnable]) -> None:
+        untimed = [
+            each for each in dict.fromkeys(models) if each != self._plain and each not in step.speedups
+        ]
+        if not untimed:
+            return
+        speedups = self._race(untimed, step.feed)
+        if any(LOSS - _DOUBT < each < LOSS for each in speedups):
+            speedups = [
+                math.sqrt(a * b) for a, b in zip(speedups, self._race(untimed, step.feed), strict=True)
+            ]
+        step.speedups.update(zip(untimed, speedups, strict=True))
+
+    def _race(self, models: Sequence[Runnable], feed: Feed) -> list[float]:
+        entrants = [(model, feed) for model in (self._plain, *models)]
+        times = self._timer.race(entrants, seconds=_RACE_SECONDS * len(entrants), rounds=_ROUNDS)
+        plain = times.milliseconds(0).median
+        least_to_cure = plain / (plain + _LEAST_LOSS_MILLISECONDS)
+        speedups = (times.speedup(index).median for index in range(1, len(entrants)))
+        return [1.0 if least_to_cure < each < 1 else each for each in speedups]
+
+
+def _limit_between(good: int, gain: float, bad: int, loss: float | None) -> float:
+    """The extent at which the gain is taken to end. `loss` is None where the size was not timed."""
+    crossing = _MOST_REACH if loss is None or gain <= loss else (gain - 1) / (gain - loss)
+    reach = min(max(crossing, _LEAST_REACH), _MOST_REACH)
+    return float((good or 0.5) ** (1 - reach) * (bad or 0.5) ** reach)
+
+
+def _narrowed(bound: SizeBound, limit: float, *, grows: bool) -> SizeBound:
+    if grows:
+        return replace(bound, most=int(limit if bound.most is None else min(limit, bound.most)))
+    return replace(bound, least=max(math.ceil(limit), bound.least or 0))
+
+
+def _widened(bound: SizeBound, extents: Sequence[int]) -> SizeBound:
+    """The bound, moved out as far as it takes to admit these extents."""
+    least = None if bound.least is None else min(bound.least, *extents)
+    return replace(bound, least=least, most=None if bound.most is None else max(bound.most, *extents))
