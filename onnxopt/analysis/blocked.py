@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Value
 
-from onnxopt.graph.nodes import given_inputs, kind
+from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.ops import CONVOLUTIONS, ELEMENTWISE, GLOBAL_POOLS, POOLS
 from onnxopt.graph.values import (
     FLOAT,
@@ -17,6 +17,8 @@ from onnxopt.graph.values import (
 from onnxopt.rewrite import Builder
 
 _PASSING = ELEMENTWISE | POOLS | GLOBAL_POOLS | {"BatchNormalization", "Concat", "Resize", "Upsample"}
+_GATES = frozenset({"HardSigmoid", "Sigmoid"})
+_STAYING = _GATES | {"BatchNormalization", "Relu", "Tanh"}
 
 
 def channels(value: Value) -> int | None:
@@ -32,6 +34,18 @@ def comes_from_conv(value: Value, depth: int = 8) -> bool:
     if kind(node) in CONVOLUTIONS:
         return True
     return kind(node) in _PASSING and any(comes_from_conv(v, depth - 1) for v in given_inputs(node)[:2])
+
+
+def is_conv_result(value: Value) -> bool:
+    """Whether the value comes from a Conv, through nothing but ops that always stay in the blocked layout."""
+    node = value.producer()
+    if node is None or kind(node) in CONVOLUTIONS:
+        return node is not None
+    if kind(node) == "Mul":
+        x, gate = sorted(given_inputs(node), key=lambda factor: kind(factor.producer()) in _GATES)
+        source = gate.producer()
+        return source is not None and kind(source) in _GATES and source.inputs[0] is x and is_conv_result(x)
+    return kind(node) in _STAYING and is_conv_result(first_input(node))
 
 
 def is_gate(gate: Value, x: Value) -> bool:

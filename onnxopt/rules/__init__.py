@@ -12,7 +12,7 @@ from onnxopt.rewrite import Rule
 # Each family's modules. At a node, rules are tried in this order, and within a module from top to bottom.
 ORDER = {
     "cleanup": ("dead", "duplicates", "folding", "noops"),
-    "activation": ("clamps", "fuse", "hard"),
+    "activation": ("clamps", "fuse", "hard", "slow"),
     "attention": (
         "biases",
         "fused",
@@ -27,7 +27,20 @@ ORDER = {
     "batch": ("bags", "meet", "sink"),
     "blocked": ("repairs",),
     "control": ("inlining", "ranks", "sequences", "subgraphs", "weights"),
-    "conv": ("fast", "flat", "gates", "linear", "lookup", "padding", "phases", "upsampling"),
+    "conv": (
+        "fast",
+        "flat",
+        "gates",
+        "groups",
+        "linear",
+        "lookup",
+        "padding",
+        "phases",
+        "resizes",
+        "shuffles",
+        "slices",
+        "upsampling",
+    ),
     "fusion": ("pad", "scale_and_shift"),
     "hoisting": ("hoist",),
     "layout": ("shuffles", "transposes"),

@@ -48,7 +48,7 @@ class Convolution:
         return stored if kind(self.layer.node) == "Conv" else stored.swapaxes(0, 1)
 
     def bias(self) -> Array | None:
-        return constant(input_at(self.layer.node, 2))
+        return stored_bias(self.layer)
 
     def activate(self, g: Builder, value: Value) -> Value:
         if (node := self.activation) is None:
@@ -68,6 +68,10 @@ def as_convolution(node: Node) -> Convolution | None:
         return None
     reader = only_reader(node.outputs[0])
     return Convolution(layer, geometry, reader if reader and as_activation(reader) else None)
+
+
+def stored_bias(layer: Layer) -> Array | None:
+    return constant(input_at(layer.node, 2))
 
 
 def channels_last(g: Builder, x: Value, axes: int) -> Value:

@@ -90,13 +90,13 @@ class Epilogue:
         return copies[self.result]
 
 
-def epilogue_of(source: Value) -> Epilogue:
+def epilogue_of(source: Value, *, with_residuals: bool = True) -> Epilogue:
     """The longest epilogue after a tensor whose second axis holds the channels. It may have no nodes."""
     longest, nodes, inside = Epilogue(source), dict[Node, None](), {source: None}
     while len(nodes) < _MOST_NODES:
         waiting = list(dict.fromkeys(r for value in inside for r in readers(value) if r not in nodes))
         # Only the one reader of a finished epilogue may have a residual, which then cannot depend on it.
-        takes_residual = len(waiting) == 1 and len(nodes) == len(longest.nodes)
+        takes_residual = with_residuals and len(waiting) == 1 and len(nodes) == len(longest.nodes)
         ready = [n for n in waiting if _fits(n, source) and (takes_residual or not _outside(n, inside))]
         if not ready:
             break

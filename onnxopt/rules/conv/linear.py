@@ -6,10 +6,12 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.rounding import reorders
-from onnxopt.graph.nodes import kind
+from onnxopt.graph.nodes import kind, operand
 from onnxopt.graph.values import readers
+from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 from onnxopt.rules.conv.common import as_convolution
+from onnxopt.rules.conv.slices import is_as_fast_in_parts
 
 
 @rule(op("Conv", "x", name="node"), stage=Stage.CHOICE)
@@ -20,10 +22,12 @@ def merge_sibling_convs(g: Builder, node: Node, x: Value) -> Outcome:
     siblings = [conv for conv in found if conv and first and conv.x is x and conv.window == first.window]
     if len(siblings) < 2 or siblings[0].layer.node is not node:
         return None
+    counts = [conv.layer.out_channels for conv in siblings]
+    if is_as_fast_in_parts(g, siblings[0], counts):
+        return None
     weights = np.concatenate([conv.weights() for conv in siblings])
     bias = np.concatenate([conv.layer.bias() for conv in siblings]).astype(np.float32)
     merged = g.op("Conv", x, weights, bias, like=node)
-    counts = [conv.layer.out_channels for conv in siblings]
     parts = g.node("Split", merged, outputs=len(counts), axis=1, split=counts).outputs
     g.consume(*(conv.layer.node for conv in siblings))
     return g.replace_values(
@@ -44,3 +48,20 @@ def compose_convs(g: Builder, inner: Node, outer: Node) -> Outcome:
     weights = np.tensordot(b, a.astype(np.float64), 1).astype(np.float32)
     bias = (b @ first.layer.bias() + second.layer.bias()).astype(np.float32)
     return g.replace(g.op("Conv", first.x, weights, bias, like=inner))
+
+
+@rule(op({"AveragePool", "GlobalAveragePool"}, op("Conv", name="node"), name="pool"), stage=Stage.RUNTIME)
+@reorders()
+def average_before_conv(g: Builder, node: Node, pool: Node) -> Outcome:
+    """AveragePool(Conv(x)) = Conv(AveragePool(x)), for a 1x1 Conv and a pool that shrinks the image."""
+    conv = as_convolution(node)
+    if conv is None or not conv.is_pointwise or conv.layer.out_channels < g.target.channel_block:
+        return None
+    if kind(pool) == "AveragePool":
+        geometry = window(pool)
+        if geometry is None or max(geometry.strides) == 1 or max(geometry.dilations) > 1:
+            return None
+        # Zeros that count would thin the bias out.
+        if operand(pool, "count_include_pad") and (any(geometry.pads) or operand(pool, "ceil_mode")):
+            return None
+    return g.replace(g.op("Conv", g.op(kind(pool), conv.x, like=pool), *node.inputs[1:], like=node))
