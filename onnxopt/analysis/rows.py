@@ -6,40 +6,27 @@ i, and not on the size of the batch. Such a value can be computed from any part 
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from onnx_ir import DataType, Node, Value
 
-from onnxopt.analysis.lanes import dims_operand, lanes
+from onnxopt.analysis.axis_flow import REPEATING, AxisFlow, Axisless, largest_index
+from onnxopt.analysis.lanes import lanes
 from onnxopt.analysis.sizes import known_dims
 from onnxopt.analysis.subaxis import SubAxis
 from onnxopt.graph.nodes import (
     DYNAMIC,
-    first_input,
     given_inputs,
     input_at,
     kind,
-    nested,
     operand,
-    reads,
-    subgraphs,
     symbolic_operand,
 )
-from onnxopt.graph.ops import MEASURES, QUANTIZED_UNARY, RESHAPES, VIEWS, is_foreign, is_random
-from onnxopt.graph.shapes.symbols import Dim, at_most, depends_on, quotient
-from onnxopt.graph.values import constant, dims, elements, rank, scalar, size, static_dim
-
-
-class Rowless(enum.Enum):
-    # It is the same for every batch.
-    SHARED = enum.auto()
-    # A shape tensor. Each element is a known expression, or else is the same for every batch.
-    SIZES = enum.auto()
-    # It may mix rows.
-    UNPROVEN = enum.auto()
+from onnxopt.graph.ops import QUANTIZED_UNARY, RESHAPES
+from onnxopt.graph.shapes.symbols import Dim, at_most, quotient
+from onnxopt.graph.values import elements, rank, size, static_dim
 
 
 @dataclass(frozen=True)
@@ -59,7 +46,8 @@ class Coordinates:
 
 
 # A SubAxis tells where a value has its independent rows.
-Fact: TypeAlias = SubAxis | RowIndex | Coordinates | Rowless
+_Rows: TypeAlias = SubAxis | RowIndex | Coordinates
+Fact: TypeAlias = _Rows | Axisless
 
 # Fused and quantized ops that work row by row along their first axis, with the inputs that have the rows.
 _BY_ROW = {
@@ -93,63 +81,26 @@ def independent_rows(nodes: Iterable[Node], inputs: Mapping[Value, int], batch: 
     The nodes come producers first. Any other value that they read is taken to be the same for every batch.
     """
     analysis = _Analysis(batch, {value: SubAxis(axis, batch) for value, axis in inputs.items()})
-    for node in nodes:
-        analysis.visit(node)
+    analysis.run(nodes)
     return {value: fact for value, fact in analysis.facts.items() if isinstance(fact, SubAxis)}
 
 
-@dataclass
-class _Analysis:
-    batch: Dim
-    facts: dict[Value, Fact]
-
-    def visit(self, node: Node) -> None:
-        given = {self._of(value) for value in reads(node)}
-        for index, value in enumerate(node.outputs):
-            if Rowless.UNPROVEN in given or is_foreign(node) or any(map(is_random, nested([node]))):
-                self.facts[value] = Rowless.UNPROVEN
-            elif given <= {Rowless.SHARED}:
-                self.facts[value] = Rowless.SHARED
-            else:
-                found = None if subgraphs(node) else self._sizes(node, value) or self._rows(node, index)
-                self.facts[value] = found or Rowless.UNPROVEN
-
-    def _of(self, value: Value | None) -> Fact:
-        return Rowless.SHARED if value is None else self.facts.get(value, Rowless.SHARED)
-
-    def _varies(self, dim: Dim | None) -> bool:
-        return dim is not None and depends_on(dim, self.batch)
-
-    def _sizes(self, node: Node, result: Value) -> Fact | None:
-        """The fact about a result of shape arithmetic."""
-        facts, held = {self._of(value) for value in node.inputs}, elements(result)
-        if held is None or not (kind(node) in MEASURES or facts <= {Rowless.SHARED, Rowless.SIZES}):
-            return None
-        if None in held and kind(node) != "Concat":
-            return None
-        return Rowless.SIZES if any(map(self._varies, held)) else Rowless.SHARED
-
-    def _rows(self, node: Node, output: int) -> Fact | None:
-        shape = known_dims(node.outputs[output])
-        axes = [axis for axis, dim in enumerate(shape) if self._varies(dim)]
+class _Analysis(AxisFlow[_Rows]):
+    def follow(self, node: Node, output: int) -> Fact | None:
+        axes = self.varying_axes(node.outputs[output])
         if len(axes) != 1:
             return None
         if kind(node) == "Range":
-            is_plain = [elements(value) for value in node.inputs] == [[0], [self.batch], [1]]
-            return RowIndex(SubAxis(0, self.batch)) if is_plain else None
-        given = [self._of(value) for value in node.inputs]
+            is_plain = [elements(value) for value in node.inputs] == [[0], [self.length], [1]]
+            return RowIndex(SubAxis(0, self.length)) if is_plain else None
+        given = self.input_facts(node, axes)
         if any(isinstance(fact, RowIndex | Coordinates) for fact in given):
             return self._indexed(node, axes[0], given)
         return self._passed_on(node, output, axes[0], given)
 
     def _passed_on(self, node: Node, output: int, axis: int, given: Sequence[Fact]) -> SubAxis | None:
         """The rows of a result that has the batch at this axis, if the node keeps them apart."""
-        shape, given = known_dims(node.outputs[output]), list(given)
-        if (index := 1 if kind(node) == "Tile" else dims_operand(node)) is not None:
-            entries = elements(node.inputs[index]) or ()
-            if any(self._varies(n) for at, n in enumerate(entries, len(shape) - len(entries)) if at != axis):
-                return None
-            given[index] = Rowless.SHARED if given[index] is Rowless.SIZES else given[index]
+        shape = known_dims(node.outputs[output])
         if kind(node) in RESHAPES:
             return self._reshaped(node, axis, given)
         if (axes := _row_axes(node, axis, output)) is None:
@@ -158,21 +109,18 @@ class _Analysis:
         for fact, at in zip(given, axes, strict=True):
             if isinstance(fact, SubAxis) and fact.axis == at:
                 found.add(replace(fact, axis=axis))
-            elif at is not None or fact is not Rowless.SHARED:
+            elif at is not None or fact is not Axisless.SHARED:
                 return None
-        if not found and (inner := quotient(shape[axis], self.batch)) is not None and not self._varies(inner):
-            return SubAxis(axis, self.batch, inner=inner)  # It repeats something shared.
+        if not found and (inner := quotient(shape[axis], self.length)) is not None and not self.varies(inner):
+            return SubAxis(axis, self.length, inner=inner)  # It repeats something shared.
         return found.pop() if len(found) == 1 and next(iter(found)).length == shape[axis] else None
 
     def _reshaped(self, node: Node, axis: int, given: Sequence[Fact]) -> SubAxis | None:
         rows, *others = given
-        if not isinstance(rows, SubAxis) or any(fact is not Rowless.SHARED for fact in others):
-            return None
-        # A Squeeze that names no axes would drop the batch of a single row.
-        if kind(node) == "Squeeze" and not operand(node, "axes"):
+        if not isinstance(rows, SubAxis) or any(fact is not Axisless.SHARED for fact in others):
             return None
         found = next(rows.placements(known_dims(node.inputs[0]), known_dims(node.outputs[0]), [axis]), None)
-        return None if found is None or self._varies(found.outer * found.inner) else found
+        return None if found is None or self.varies(found.outer * found.inner) else found
 
     def _indexed(self, node: Node, axis: int, given: Sequence[Fact]) -> Fact | None:
         """Follows x[arange(batch), j], as exporters spell it, to the Gather in which i cancels out."""
@@ -185,7 +133,7 @@ class _Analysis:
         rows = self._passed_on(node, 0, axis, [index.rows if fact is index else fact for fact in given])
         if rows is None or node.outputs[0].dtype != DataType.INT64:
             return None
-        if kind(node) in VIEWS | {"Expand", "Identity"}:
+        if kind(node) in REPEATING:
             return replace(index, rows=rows)
         if kind(node) == "Concat":
             is_last = operand(node, "axis") in (-1, len(known_dims(node.outputs[0])) - 1)
@@ -197,7 +145,7 @@ class _Analysis:
             return None
         other = given_inputs(node)[1 - position]
         if kind(node) == "Add":
-            largest = _largest_index(other)
+            largest = largest_index(other)
             return None if largest is None else RowIndex(rows, index.step, index.spread + largest)
         factor = (elements(other) or [None])[0] if size(other) == 1 else None
         if factor is None or not at_most(0, factor):
@@ -217,21 +165,6 @@ def _own_rows(node: Node, axis: int, data: Fact, indices: Fact) -> SubAxis | Non
     else:
         return None
     return indices.rows if is_own and indices.rows.axis == axis else None
-
-
-def _largest_index(value: Value) -> Dim | None:
-    """A bound on the elements of an integer tensor, if none of them is negative."""
-    while (node := value.producer()) is not None and kind(node) in VIEWS | {"Expand", "Identity"}:
-        value = first_input(node)
-    if node is None:
-        array = constant(value)
-        return None if array is None or array.min(initial=0) < 0 else int(array.max(initial=0))
-    if kind(node) == "Range" and (scalar(node.inputs[0]), scalar(node.inputs[2])) == (0, 1):
-        return known_dims(value)[0] - 1
-    if kind(node) in ("ArgMax", "ArgMin") and (shape := dims(node.inputs[0])):
-        length: Dim = shape[operand(node, "axis")]
-        return length - 1
-    return None
 
 
 def _row_axes(node: Node, axis: int, output: int) -> Sequence[int | None] | None:

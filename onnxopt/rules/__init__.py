@@ -23,6 +23,7 @@ ORDER = {
         "siblings",
         "single_query",
         "skip",
+        "trimming",
     ),
     "batch": ("bags", "meet", "sink"),
     "blocked": ("repairs",),

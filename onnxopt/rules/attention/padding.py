@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.analysis.layer import Layer, as_layer
@@ -13,11 +12,10 @@ from onnxopt.analysis.prefixes import Claim, Step, prefix_patch, prefix_steps
 from onnxopt.analysis.sizes import SizeUnavailable
 from onnxopt.graph.nodes import first_input, kind, operand, reads, upstream
 from onnxopt.graph.ops import MEASURES
-from onnxopt.graph.slicing import TO_THE_END
 from onnxopt.graph.values import rank, static_dim
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.attention.heads import BY_HEAD_TRANSPOSED, as_biased, projection
-from onnxopt.rules.attention.levels import ABSORBING
+from onnxopt.rules.attention.hidden import end_of_needed, hidden_keys
 from onnxopt.rules.attention.structure import Attention, attention_at
 
 # A narrower layer costs too little to be worth a look at the mask in every run.
@@ -34,10 +32,10 @@ def skip_padding(g: Builder, graph: Graph) -> Outcome:
     found = (attention_at(node) for node in graph if kind(node) == "Softmax")
     by_mask: dict[tuple[Value, ...], list[Attention]] = {}
     for each in found:
-        if each is not None and _may_be_padded(g, each):
+        if each is not None and may_be_padded(g, each.scores.masks):
             by_mask.setdefault(each.scores.masks, []).append(each)
     groups = list(by_mask.values())
-    spared = (step for step in _steps(graph, groups) if _is_wide(as_layer(step.node)))
+    spared = (step for step in _steps(graph, groups) if is_wide(as_layer(step.node)))
     paying = sorted({index for step in spared for bound in step.result.values() for index in bound})
     if not (groups := [groups[index] for index in paying]):
         return None
@@ -57,7 +55,7 @@ def separate_projections(g: Builder, softmax: Node) -> Outcome:
         return None
     biased = as_biased(first_input(split))
     layer = as_layer((biased.x if biased else first_input(split)).producer())
-    if layer is None or not _is_wide(layer) or not _may_be_padded(g, attention):
+    if layer is None or not is_wide(layer) or not may_be_padded(g, attention.scores.masks):
         return None
     edges = np.cumsum([static_dim(part, 2) or 0 for part in split.outputs])
     if kind(layer.node) != "MatMul" or edges[-1] != layer.out_channels:
@@ -69,13 +67,13 @@ def separate_projections(g: Builder, softmax: Node) -> Outcome:
     return g.replace_values(dict(zip(split.outputs, parts, strict=True)))
 
 
-def _is_wide(layer: Layer | None) -> bool:
+def is_wide(layer: Layer | None) -> bool:
     return layer is not None and min(layer.in_channels, layer.out_channels) >= _LEAST_WIDTH
 
 
-def _may_be_padded(g: Builder, attention: Attention) -> bool:
+def may_be_padded(g: Builder, masks: Sequence[Value]) -> bool:
     """Whether the caller has a say in the mask, and it has not been cut to its open keys already."""
-    if _may_be_padded not in g.memo:
+    if may_be_padded not in g.memo:
         given, cut = set(g.model.required_inputs), set[Value]()
         for node in g.graph:
             if kind(node) in MEASURES:
@@ -83,8 +81,8 @@ def _may_be_padded(g: Builder, attention: Attention) -> bool:
             inputs = reads(node)
             given.update(() if given.isdisjoint(inputs) else node.outputs)
             cut.update(node.outputs if _cuts_by_data(node, given) or not cut.isdisjoint(inputs) else ())
-        g.memo[_may_be_padded] = given, cut
-    (given, cut), masks = g.memo[_may_be_padded], attention.scores.masks
+        g.memo[may_be_padded] = given, cut
+    given, cut = g.memo[may_be_padded]
     return g.opset >= 11 and all(map(rank, masks)) and not given.isdisjoint(masks) and cut.isdisjoint(masks)
 
 
@@ -105,12 +103,7 @@ def _steps(graph: Graph, groups: Sequence[Sequence[Attention]]) -> list[Step]:
 
 
 def _open_keys(g: Builder, attention: Attention) -> Value:
-    """Where the keys end that some row attends to. It is at least 1, and endless if the last key is one."""
+    """Where the keys end that some row attends to."""
     mask = attention.scores.mask(g)
     assert mask is not None
-    last = (rank(mask) or 0) - 1
-    is_hidden = g.op("Less", mask, g.op("Sub", g.op("ReduceMax", mask, axes=[last]), ABSORBING))
-    length = g.op("Cast", g.op("Gather", g.op("Shape", mask), last), to=ir.DataType.INT32)
-    ends = g.op("Concat", g.op("Range", 1, length, 1), [TO_THE_END], axis=0)
-    wanted = g.op("Reshape", g.op("Where", is_hidden, 1, ends), [-1])
-    return g.op("ReduceMax", g.op("Concat", wanted, [1], axis=0))
+    return end_of_needed(g, hidden_keys(g, mask), -1)
