@@ -116,6 +116,9 @@ class Job:
             _chain([conversion.constrain for conversion in self.conversions]),
             _chain([conversion.feed for conversion in self.conversions]),
             _chain([conversion.outputs for conversion in self.conversions]),
+            lambda feed, outputs: _chain([functools.partial(c.expected, feed) for c in self.conversions])(
+                outputs
+            ),
         )
         is_exact_rewrite = bool(self.rules) and self.options.precision_spec.is_exact
         request = Request(

@@ -45,6 +45,8 @@ class Options:
     broadcast: Sequence[str] = ()
     batch_size: int | None = None
     broadcast_fp16: bool = False
+    zero_padding: str | None = None
+    last_position: Sequence[str] = ()
     # Narrower numbers.
     precision: PrecisionName = "fp32"
     max_error: float | None = None
@@ -53,7 +55,7 @@ class Options:
     metric: str | Callable[..., float] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("samples", "only", "skip", "keep", "outputs", "broadcast", "keep_fp32"):
+        for name in ("samples", "only", "skip", "keep", "outputs", "broadcast", "last_position", "keep_fp32"):
             # One item where a list is expected would otherwise be read letter by letter.
             if isinstance(given := getattr(self, name), str | os.PathLike | Mapping):
                 object.__setattr__(self, name, (given,))

@@ -37,6 +37,7 @@ class Adapter:
     constrain: Callable[[Feed], Feed] = dict
     feed: Callable[[Feed], Feed] = dict
     outputs: Callable[[Feed], Feed] = dict
+    expected: Callable[[Feed, Feed], Feed] = lambda _, outputs: outputs
 
 
 class Original:
@@ -141,7 +142,7 @@ class Original:
 
     def _trial(self, session: Session, wanted: Feed, seconds: float = RUN_SECONDS) -> Trial:
         feed = self._adapter.constrain(wanted)
-        results = session.run(feed, seconds)
+        results = self._adapter.expected(feed, session.run(feed, seconds))
         inner = {name: results.pop(name) for name in self._inner.outputs if name in results}
         return Trial(feed, results, is_real=False, activation_samples=inner)
 
@@ -177,4 +178,4 @@ class Original:
 
     def _run(self, model: Runnable, feeds: Sequence[Feed], *, optimized: bool) -> list[Feed]:
         with self._runtime.session(model, optimized=optimized) as session:
-            return [session.run(feed) for feed in feeds]
+            return [self._adapter.expected(feed, session.run(feed)) for feed in feeds]

@@ -108,6 +108,17 @@ _HEADINGS = {
     help="Round what is broadcast to fp16, for a split between host and accelerator.",
 )
 @click.option(
+    "--zero-padding",
+    metavar="MASK",
+    help="Let the outputs be 0 at the tokens where this input is 0, so that padding is not computed.",
+)
+@click.option(
+    "--last-position",
+    metavar="OUTPUT",
+    multiple=True,
+    help="An output, such as a decoder's logits, of which only the last token is computed.",
+)
+@click.option(
     "--precision",
     type=click.Choice(get_args(PrecisionName)),
     default="fp32",

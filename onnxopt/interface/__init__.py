@@ -8,6 +8,7 @@ from onnxopt.interface.io_layout import IoLayout
 from onnxopt.interface.io_precision import IoPrecision
 from onnxopt.interface.narrowing import CutAtOutputs, FixShapes
 from onnxopt.interface.opset import ChangeOpset
+from onnxopt.interface.positions import LastPosition, ZeroPadding
 from onnxopt.options import Options
 
 
@@ -17,6 +18,8 @@ def conversions(options: Options) -> list[Conversion]:
         (FixShapes, options.fix_shapes),
         (CutAtOutputs, options.outputs),
         (ChangeOpset, options.opset is not None),
+        (ZeroPadding, options.zero_padding is not None),
+        (LastPosition, options.last_position),
         (Broadcast, options.broadcast),
         (IoLayout, options.io_layout != "keep"),
         (IoPrecision, options.io_precision != "keep"),

@@ -5,6 +5,9 @@ from __future__ import annotations
 import abc
 from typing import ClassVar
 
+from onnx_ir import Graph, Value
+
+from onnxopt.graph.marks import EXPOSED, KEPT
 from onnxopt.graph.model import Model
 from onnxopt.options import Options
 from onnxopt.rewrite.journal import CONVERSIONS, Rewrite, records
@@ -49,6 +52,10 @@ class Conversion(abc.ABC):
         """The nearest feed of the original that the converted model can express."""
         return feed
 
+    def expected(self, feed: Feed, outputs: Feed) -> Feed:
+        """The original's outputs on a feed, without the values that the user gives up."""
+        return outputs
+
     def feed(self, feed: Feed) -> Feed:
         """A feed of the original, as the converted model takes it."""
         return feed
@@ -56,3 +63,14 @@ class Conversion(abc.ABC):
     def outputs(self, outputs: Feed) -> Feed:
         """The original's outputs, as the converted model should give them."""
         return outputs
+
+
+def substitute_output(graph: Graph, old: Value, new: Value, inner_name: str) -> None:
+    """Make `new` the output that `old` was, under its name. `old` goes on as an inner value."""
+    name, old.name = old.name, inner_name
+    new.name, new.type, new.shape, new.doc_string = name, new.type or old.type, old.shape, old.doc_string
+    old.shape = None
+    new.metadata_props.update(old.metadata_props)
+    KEPT.move(old, new)
+    EXPOSED.move(old, new)
+    graph.outputs[:] = [new if output is old else output for output in graph.outputs]

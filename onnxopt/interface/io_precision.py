@@ -10,12 +10,11 @@ from onnx_ir import Node, Value
 
 from onnxopt.check.probes import before_saturation
 from onnxopt.errors import BadInput
-from onnxopt.graph.marks import EXPOSED, KEPT
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.slots import takes_half
 from onnxopt.graph.values import FLOAT, dims, is_tensor, name_of, set_dims
-from onnxopt.interface.conversion import Conversion
+from onnxopt.interface.conversion import Conversion, substitute_output
 from onnxopt.options import Options
 from onnxopt.runtime.process import Feed
 
@@ -50,13 +49,8 @@ class IoPrecision(Conversion):
                 reader.replace_input_with(index, wide)
         for value in outputs:
             name = name_of(value)
-            value.name = model.value_names.claim(f"{name}_fp32")
             half = _add_cast(model, value, _HALF, name)
-            half.shape, half.doc_string, value.shape = value.shape, value.doc_string, None
-            half.metadata_props.update(value.metadata_props)
-            KEPT.move(value, half)
-            EXPOSED.move(value, half)
-            graph.outputs[:] = [half if output is value else output for output in graph.outputs]
+            substitute_output(graph, value, half, model.value_names.claim(f"{name}_fp32"))
         graph.sort()
         names = sorted(self._inputs | self._outputs)
         return f"float16: {', '.join(names)}" if names else ""
