@@ -99,11 +99,11 @@ class Original:
 
     def outputs_of(self, trial: Trial) -> Feed:
         """The trial's outputs and probes, as a result should give them."""
-        return self.adapted(trial.outputs)
+        return self._adapter.outputs(trial.outputs)
 
-    def adapted(self, outputs: Feed) -> Feed:
-        """Outputs of the original, as a result should give them."""
-        return self._adapter.outputs(outputs)
+    def adapted(self, feed: Feed, outputs: Feed) -> Feed:
+        """Outputs of the original on a feed, as a result should give them."""
+        return self._adapter.outputs(self._adapter.expected(feed, outputs))
 
     def probes_for(self, model: Model, deciding: Collection[str] = ()) -> Probes:
         """Those probes of another model that can be compared with the original's."""

@@ -47,7 +47,7 @@ def check_on_provider(
             for name in reference.output_names
         }
 
-    own = differences([reference.adapted(result) for _, result in accepted])
+    own = differences([reference.adapted(trial.feed, result) for trial, result in accepted])
     try:
         found = differences(_run(runtime, other, [reference.feed_of(trial) for trial in trials]))
         notes = placement(runtime, other, reference.feed_of(trials[0]))

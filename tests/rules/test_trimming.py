@@ -7,8 +7,14 @@ from tests.rules.test_padding import LOWEST, MASKS
 CONSTANTS = {
     **{f"w{name}": weights(64, 64, scale=0.1, seed=seed) for seed, name in enumerate("qkv")},
     "table": weights(16, 64),
-    "zero": 0.0, "unit": 1.0, "first": 0, "second": 1, "last": -1,
-    "front": [0], "tokens": [1], "back": [-1],
+    "zero": 0.0,
+    "unit": 1.0,
+    "first": 0,
+    "second": 1,
+    "last": -1,
+    "front": [0],
+    "tokens": [1],
+    "back": [-1],
 }
 SIZES = [{"N": 2, "S": len(mask[0]), "keep": np.array(mask)} for mask in MASKS]
 FIRST_TOKEN = "y = Gather<axis=1>(h, first)"
