@@ -12,6 +12,7 @@ from onnxopt.graph.values import (
     dims,
     is_constant,
     rank,
+    readers,
     static_dim,
 )
 from onnxopt.rewrite import Builder
@@ -34,6 +35,16 @@ def comes_from_conv(value: Value, depth: int = 8) -> bool:
     if kind(node) in CONVOLUTIONS:
         return True
     return kind(node) in _PASSING and any(comes_from_conv(v, depth - 1) for v in given_inputs(node)[:2])
+
+
+def leads_to_conv(value: Value, depth: int = 8) -> bool:
+    """Whether a Conv can read the value in the blocked layout, once the ops on its way are repaired."""
+    if depth == 0 or channels(value) is None:
+        return False
+    return any(
+        kind(node) in CONVOLUTIONS or (kind(node) in _PASSING and leads_to_conv(node.outputs[0], depth - 1))
+        for node in readers(value)
+    )
 
 
 def is_conv_result(value: Value) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx_ir import Node, Value
 
-from onnxopt.graph.cut import cut_out
+from onnxopt.graph.cut import Cut, cut_out
 from onnxopt.graph.model import Model
 from onnxopt.runtime.memory import peak_megabytes
 from onnxopt.runtime.process import Feed, Runnable, Runtime, Session
@@ -26,7 +26,7 @@ Entrant: TypeAlias = tuple[Runnable, Feed]
 # Gives the data of some values.
 DataSource: TypeAlias = Callable[[Sequence[Value]], Sequence[Any]]
 
-SECONDS_PER_REGION = 0.06
+_SECONDS_PER_REGION = 0.06
 
 
 class RegionTime(NamedTuple):
@@ -83,7 +83,7 @@ class Timer:
         self, entrants: Sequence[Entrant], rounds: tuple[int, int], seconds: float | None = None
     ) -> list[RegionTime]:
         """The best time of each cut-out region, as whatever disturbs a short run only adds to it."""
-        seconds = SECONDS_PER_REGION * len(entrants) if seconds is None else seconds
+        seconds = _SECONDS_PER_REGION * len(entrants) if seconds is None else seconds
         times = self.race(entrants, seconds=seconds, rounds=rounds, outputs=True)
         return [
             RegionTime(1000 * min(laps), list(outputs.values()))
@@ -103,10 +103,18 @@ def usable_cores() -> int:
 
 
 def region_entrants(
-    model: Model, nodes: Sequence[Node], results: Sequence[Value], sources: Sequence[DataSource]
+    model: Model,
+    nodes: Sequence[Node],
+    results: Sequence[Value],
+    sources: Sequence[DataSource],
+    extend: Callable[[Cut], None] = lambda _: None,
 ) -> list[Entrant]:
-    """Some nodes as a model of their own, with an input from each source of the values that they read."""
+    """Some nodes as a model of their own, with an input from each source of the values that they read.
+
+    `extend` may add nodes to that model.
+    """
     cut = cut_out(model, nodes, results)
+    extend(cut)
     feeds = [dict(zip(cut.inputs, source(list(cut.inputs.values())), strict=True)) for source in sources]
     for info in cut.proto.graph.input:
         # After an op that we do not know, only the data tells the type.

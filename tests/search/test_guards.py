@@ -72,7 +72,7 @@ def test_a_size_of_the_workload_at_which_the_choice_loses_is_left_outside():
 
 def test_a_thin_image_and_a_size_too_slow_to_time_take_the_plain_branch():
     proto, _ = tuned(lambda shape: shape[2] < 8, rules=[marking(spreads=True)], seconds=1, verify=False)
-    shapes = [(1, 2, 64, 64), (1, 2, 1024, 4), (4, 2, 64, 64), (1, 2, 4, 1024), (32, 2, 64, 64)]
+    shapes = [(1, 2, 64, 64), (1, 2, 1024, 4), (4, 2, 64, 64), (1, 2, 2, 1024), (32, 2, 64, 64)]
     assert [takes_tuned_branch(proto, shape) for shape in shapes] == [True, True, True, False, False]
 
 

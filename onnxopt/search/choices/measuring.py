@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Generator, Hashable, Sequence
@@ -20,9 +21,11 @@ from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.guards import new_constants
 from onnxopt.rewrite.site import Proposal, Site
 from onnxopt.runtime.process import RunFailed
-from onnxopt.runtime.timer import SECONDS_PER_REGION, Entrant, RegionTime, Timer, region_entrants
-from onnxopt.search.choices.candidates import Candidate, Measurement
+from onnxopt.runtime.timer import Entrant, RegionTime, Timer, region_entrants
+from onnxopt.search.choices.candidates import Candidate, Measurement, computed_inputs
+from onnxopt.search.choices.layout import add_neighbours, blocked_edges
 from onnxopt.search.choices.samples import GraphSample, GraphSamples
+from onnxopt.search.choices.selection import LIKELY
 from onnxopt.search.deadline import Deadline
 from onnxopt.search.plan import ORIGINAL
 
@@ -32,15 +35,18 @@ _MOST_ERROR = 2e-5
 _PRICE_OF_ERROR = 1.04
 # Below this share of the model's work, no gain can be told from noise.
 _LEAST_SHARE = 0.002
-_ROUNDS = (2, 15)
+_ROUNDS, _SECONDS_PER_ENTRANT = (2, 15), 0.03
+# A model's weights stay in the cache from run to run if they take no more than this.
+_CACHED_WEIGHT_BYTES = 2**23
 # The share of a candidate's time that goes into its race. The rest is for building and loading its variants.
 _RACE_SHARE = 0.3
 
 
 @dataclass(frozen=True)
 class _Form:
-    """A candidate's nodes or one of its variants, as a model with an input for each sample."""
+    """A candidate's nodes or one of its variants, cut out of the model."""
 
+    # One for each sample. If it has blocked edges, as many follow in which it stands between Convs.
     entrants: list[Entrant]
     added_bytes: int = 0
     replaces_weights: bool = False
@@ -53,6 +59,12 @@ class CandidateTimer:
         self._driver, self._samples, self._timer = driver, samples, timer
         self._measured: dict[Hashable, Measurement] = {}
         self._work_by_graph: dict[Graph, float] = {}
+        self._has_cold_weights = driver.model.stored_bytes > _CACHED_WEIGHT_BYTES
+
+    @property
+    def total_work(self) -> float:
+        """That of an average run, in the main graph and in the subgraphs that have had candidates."""
+        return sum(self._work_by_graph.values())
 
     def candidates(self, rules: Sequence[Rule]) -> list[Candidate]:
         """The candidates of these rules that the workload reaches and that matter, the costliest first."""
@@ -61,7 +73,7 @@ class CandidateTimer:
         found = [candidate for site in sites if (candidate := self._candidate(site))]
         for graph in (self._driver.model.graph, *(each.site.graph for each in found)) if found else ():
             self._work_by_graph[graph] = sum(sample.work for sample in self._samples.of(graph))
-        least = _LEAST_SHARE * sum(self._work_by_graph.values())
+        least = _LEAST_SHARE * self.total_work
         return sorted((each for each in found if each.work >= least), key=lambda each: -each.work)
 
     def measure(self, candidates: Sequence[Candidate], deadline: Deadline) -> None:
@@ -82,7 +94,7 @@ class CandidateTimer:
         """Compute what the candidates read and give in one run, which is far quicker than one for each."""
         wanted: dict[Graph, list[Value]] = defaultdict(list)
         for each in candidates:
-            wanted[each.site.graph] += (*each.inputs, *each.results)
+            wanted[each.site.graph] += (*computed_inputs(each.nodes), *each.results)
         for graph, values in wanted.items():
             for sample in self._samples.of(graph):
                 sample.trace.data(values)
@@ -99,23 +111,20 @@ class CandidateTimer:
             nodes = upstream(results, set(first[1].removed.nodes).__contains__)
         if not (samples := self._samples.of(site.graph)):
             return None
-        key = (site.rule.name, *(_signature(node, sample) for sample in samples for node in nodes))
-        elements = sum(each.weight * math.prod(each.shape(value)) for each in samples for value in results)
+        inputs = computed_inputs(nodes)
+        edges = blocked_edges(inputs, results)
+        signatures = (_signature(node, sample) for sample in samples for node in nodes)
+        key = (site.rule.name, *signatures, *(value in edges for value in (*inputs, *results)))
         cost = sum(each.weight * work(nodes, each.shape) for each in samples)
-        return Candidate(site.id, site.place, site, nodes, results, key, cost, 4 * elements)
+        sizes = _bytes_per_run(results, samples), _bytes_per_run(edges, samples)
+        return Candidate(site.id, site.place, site, nodes, results, edges, key, cost, *sizes)
 
     def _time(self, candidate: Candidate, seconds: float) -> Measurement:
         samples = self._samples.of(candidate.site.graph)
-
-        def entrants(nodes: Sequence[Node], results: Sequence[Value]) -> list[Entrant]:
-            return region_entrants(self._driver.model, nodes, results, [each.trace.data for each in samples])
-
-        forms = {ORIGINAL: _Form(entrants(candidate.nodes, candidate.results))}
-        for variant, proposal in _proposals(candidate.site):
-            patch = proposal.patch
-            replaces_weights = any((size(value) or 0) > SMALL for value in proposal.removed.constants)
-            new_entrants = entrants(patch.nodes, list(patch.replacements.values()))
-            forms[variant] = _Form(new_entrants, _added_bytes(proposal), replaces_weights)
+        forms = {ORIGINAL: self._form(candidate, None)}
+        forms |= {
+            variant: self._form(candidate, proposal) for variant, proposal in _proposals(candidate.site)
+        }
         try:
             times = self._race(forms, seconds)
         except RunFailed as failure:
@@ -123,25 +132,63 @@ class CandidateTimer:
             if ORIGINAL not in running or not 1 < len(running) < len(forms):
                 return Measurement(reason=f"it does not run: {failure}")
             times = self._race(running, seconds)
-        milliseconds = {
-            name: sum(sample.weight * time.milliseconds for sample, time in zip(samples, each, strict=True))
-            for name, each in times.items()
-        }
-        errors = {name: _error(candidate, samples, each) for name, each in times.items()}
+        alone = {name: _per_run(each[: len(samples)], samples) for name, each in times.items()}
+        framed = {name: _per_run(each[-len(samples) :], samples) for name, each in times.items()}
+        # The neighbours' own time is the same for every form, and is taken off again.
+        neighbours = min(framed[ORIGINAL] - alone[ORIGINAL], *(each * 0.9 for each in framed.values()))
+        in_place = {name: each - neighbours for name, each in framed.items()}
+        errors = {name: _error(candidate, samples, each[: len(samples)]) for name, each in times.items()}
         allowed = max(_MOST_ERROR, 2 * errors.pop(ORIGINAL))
         if not (exact := [name for name, error in errors.items() if error <= allowed]):
-            return Measurement(milliseconds, reason="it is not exact enough on this input")
-        best = min(
-            exact, key=lambda name: milliseconds[name] * _PRICE_OF_ERROR ** (errors[name] > _MOST_ERROR / 4)
+            return Measurement(in_place, reason="it is not exact enough on this input")
+        cold_bytes = {name: form.added_bytes if self._has_cold_weights else 0 for name, form in forms.items()}
+
+        def expected(name: str) -> float:
+            """Whether the neighbours will stay as they are is not known yet."""
+            time = (alone[name] + in_place[name]) / 2 + LIKELY.weight_cost * max(0, cold_bytes[name])
+            return time * _PRICE_OF_ERROR if errors[name] > _MOST_ERROR / 4 else time
+
+        best = min(exact, key=expected)
+        reorders = (alone[ORIGINAL] - alone[best]) - (framed[ORIGINAL] - framed[best])
+        return Measurement(
+            in_place,
+            best,
+            forms[best].added_bytes,
+            cold_bytes[best],
+            reorders / max(candidate.blocked_bytes, 1),
+            forms[best].replaces_weights,
         )
-        return Measurement(milliseconds, best, forms[best].added_bytes, forms[best].replaces_weights)
+
+    def _form(self, candidate: Candidate, proposal: Proposal | None) -> _Form:
+        """The proposal's nodes, or with None the candidate's own."""
+        nodes, results = candidate.nodes, candidate.results
+        if proposal is not None:
+            nodes, results = proposal.patch.nodes, list(proposal.patch.replacements.values())
+        sources = [sample.trace.data for sample in self._samples.of(candidate.site.graph)]
+        cut_out = functools.partial(region_entrants, self._driver.model, nodes, results, sources)
+        entrants = cut_out()
+        if edges := candidate.blocked_edges:
+            entrants += cut_out(lambda cut: add_neighbours(cut, candidate.results, edges))
+        if proposal is None:
+            return _Form(entrants)
+        replaces_weights = any((size(value) or 0) > SMALL for value in proposal.removed.constants)
+        return _Form(entrants, _added_bytes(proposal), replaces_weights)
 
     def _race(self, forms: dict[str, _Form], seconds: float) -> dict[str, list[RegionTime]]:
-        """Each form's time on each sample."""
+        """The time of each form's entrants."""
         entrants = [entrant for form in forms.values() for entrant in form.entrants]
-        seconds = min(seconds, SECONDS_PER_REGION * len(entrants))
+        seconds = min(seconds, _SECONDS_PER_ENTRANT * len(entrants))
         times = iter(self._timer.time_regions(entrants, _ROUNDS, seconds))
         return {name: [next(times) for _ in form.entrants] for name, form in forms.items()}
+
+
+def _bytes_per_run(values: Sequence[Value], samples: Sequence[GraphSample]) -> float:
+    return 4 * sum(each.weight * math.prod(each.shape(value)) for each in samples for value in values)
+
+
+def _per_run(times: Sequence[RegionTime], samples: Sequence[GraphSample]) -> float:
+    """The milliseconds in an average run, from those on each sample."""
+    return sum(sample.weight * time.milliseconds for sample, time in zip(samples, times, strict=True))
 
 
 def _proposals(site: Site) -> Generator[tuple[str, Proposal], None, None]:
@@ -159,8 +206,8 @@ def _signature(node: Node, sample: GraphSample) -> Hashable:
 
 
 def _runs(form: _Form, sample: GraphSample) -> bool:
-    feeds = [feed for _, feed in form.entrants]
-    return sample.trace.runtime.failure(form.entrants[0][0], feeds, optimized=True) is None
+    runtime = sample.trace.runtime
+    return all(runtime.failure(model, [feed], optimized=True) is None for model, feed in form.entrants)
 
 
 def _error(candidate: Candidate, samples: Sequence[GraphSample], times: Sequence[RegionTime]) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from onnxopt.inputs.sizes import Sizes
@@ -19,7 +19,7 @@ from onnxopt.search.choices.contenders import Contenders
 from onnxopt.search.choices.guarding import find_guard, peak_limits
 from onnxopt.search.choices.measuring import CandidateTimer
 from onnxopt.search.choices.samples import GraphSamples
-from onnxopt.search.choices.selection import FAIR, SURE, promising
+from onnxopt.search.choices.selection import BOLD, CAREFUL, LIKELY, Assumptions, promising, without_rivals
 from onnxopt.search.deadline import Deadline
 from onnxopt.search.guard.envelope import Guard
 from onnxopt.search.guard.probing import LOSS, SizeProbe
@@ -33,6 +33,10 @@ _SHARE_PER_SIZE = 0.1
 # The gain that the whole model must show for any choice to be kept.
 _LEAST_GAIN = 1 + NOISE
 _SECONDS_PER_MODEL = 0.3
+# A candidate with this speed-up on its own is not doubted.
+_SURE = 1.2
+# Two sets of choices that differ in a smaller share of the work cannot be told apart in a race.
+_LEAST_STAKE = 2 * NOISE
 # The bytes that `--low-memory` lets a choice add.
 _FEW_BYTES = 4096
 
@@ -49,12 +53,13 @@ class ChoiceSearch:
         self._contenders = Contenders(job, driver, self._feeds)
         self._candidates: list[Candidate] = []
         self._kept: list[Candidate] = []
+        # What would be kept on other assumptions.
+        self._alternatives: dict[Assumptions, list[Candidate]] = {BOLD: [], CAREFUL: []}
         self._reasons: dict[str, str] = {}
         self._guard: Guard | None = None
         # The model with the kept choices and the guard, if there is one.
         self._guarded: Runnable | None = None
-        # Of an average run without any choice.
-        self._milliseconds = 0.0
+        self._total_work = 1.0
         self._holds_on_two_threads = False
 
     def run(self) -> Plan:
@@ -62,8 +67,9 @@ class ChoiceSearch:
         try:
             self._time_candidates()
             with self._job.timer.keeping_sessions():
+                self._job.progress("Tuning: trying the choices in the whole model")
+                self._confirm()
                 for description, step in (
-                    ("trying the choices in the whole model", self._confirm),
                     ("leaving out doubtful choices", self._leave_out_doubtful_groups),
                     ("trying other threads", self._fit_two_threads),
                     ("trying other sizes", self._fit_guard),
@@ -118,13 +124,16 @@ class ChoiceSearch:
                     [e for e in found if e.measurement.added_bytes > _FEW_BYTES], "it enlarges the weights"
                 )
             allowed = [each for each in found if each.id not in self._reasons]
-            kept = promising(allowed)
-            outdone = [each for each in allowed if each.measurement.speedup >= FAIR and each not in kept]
+            eligible = without_rivals(allowed)
+            outdone = [each for each in allowed if each.measurement.gain > 0 and each not in eligible]
             self._drop(outdone, "another choice here gains more")
-            self._kept += kept
+            self._kept += (kept := promising(eligible, LIKELY))
+            for assumptions, others in self._alternatives.items():
+                others += promising(eligible, assumptions)
             started = job.timer.now()
             apply_pass(driver, rules, best_variants(kept))
             self._contenders.build_seconds += job.timer.now() - started
+        self._total_work = max(timer.total_work, 1.0)
         if self._kept:
             self._contenders.adopt(self._kept, driver)
 
@@ -133,18 +142,25 @@ class ChoiceSearch:
         return self._deadline.first(share).seconds_left >= 2 * self._contenders.build_seconds
 
     def _confirm(self) -> None:
-        """Race bolder and more careful sets of choices against none at all."""
-        sets: list[list[Candidate]] = [[], self._kept]
-        for least in (FAIR, SURE):
-            careful = [each for each in self._kept if each.measurement.speedup >= least]
-            if 0 < len(careful) < len(sets[-1]) and self._has_time_to_build(_CONFIRM_SHARE):
-                self._contenders.with_choices(careful)
-                sets.append(careful)
+        """Race the likeliest set of choices, and a bolder and a more careful one, against none at all."""
+        sets = [[], self._kept] if self._kept else [[]]
+        for others in self._alternatives.values():
+            is_new = all(self._work_at_stake(set(others) ^ set(each)) > _LEAST_STAKE for each in sets)
+            if is_new and (len(sets) == 1 or self._has_time_to_build(_CONFIRM_SHARE)):
+                self._contenders.with_choices(others)
+                sets.append(others)
+        if len(sets) == 1:
+            return
         times = self._race(sets)
         speedups = [_LEAST_GAIN, *(times.speedup(index).median for index in range(1, len(sets)))]
         best = sets[speedups.index(max(speedups))]
-        self._milliseconds = times.milliseconds(0).median
-        self._drop([each for each in self._kept if each not in best], "the whole model is no faster with it")
+        reason = "the whole model is no faster with it"
+        self._reasons |= {each.id: reason for tried in sets for each in tried if each not in best}
+        self._kept = best
+
+    def _work_at_stake(self, candidates: Iterable[Candidate]) -> float:
+        """The share of the model's work that these candidates do."""
+        return sum(each.work for each in candidates) / self._total_work
 
     def _leave_out_doubtful_groups(self) -> None:
         """While there is time, leave out equal layers together, starting with those of doubtful gain."""
@@ -152,8 +168,7 @@ class ChoiceSearch:
         for each in sorted(self._kept, key=lambda each: each.measurement.speedup):
             groups[each.key].append(each)
         for group in groups.values():
-            at_stake = sum(each.measurement.best_milliseconds for each in group)
-            if group[0].measurement.speedup >= SURE or at_stake < 2 * NOISE * self._milliseconds:
+            if group[0].measurement.speedup >= _SURE or self._work_at_stake(group) < _LEAST_STAKE:
                 continue
             if not self._has_time_to_build(_LEAVE_OUT_SHARE):
                 return

@@ -8,13 +8,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.graph.nodes import given_inputs, kind, reads, subgraphs, upstream
-from onnxopt.graph.ops import ELEMENTWISE, POOLS
-from onnxopt.graph.values import is_constant, is_pinned, rank
+from onnxopt.analysis.blocked import comes_from_conv
+from onnxopt.graph.nodes import given_inputs, reads, subgraphs, upstream
+from onnxopt.graph.values import is_constant, is_pinned
 from onnxopt.search.guard.weights import SharedWeights
-
-_CONVOLUTIONS = ("Conv", "com.microsoft.FusedConv")
-_KEEPING_LAYOUT = {*ELEMENTWISE, *POOLS, "BatchNormalization", "Concat", "GlobalAveragePool", "Resize"}
 
 
 @dataclass(frozen=True)
@@ -45,15 +42,11 @@ def difference(
             return is_constant(ours) and is_constant(theirs) and weights.are_equal(ours, theirs)
         return ours.name == theirs.name and (ours.name in common_names or ours.producer() in start)
 
-    by_results, blocked = {_result_names(node): node for node in plain}, _in_blocked_layout(tuned)
-    for node in tuned:
+    by_results = {_result_names(node): node for node in plain}
+    # The blocked layout ends at the edge of a branch, so the edge must not cut through a run of Convs.
+    for node in (each for each in tuned if not any(map(comes_from_conv, each.outputs))):
         twin = by_results.get(_result_names(node))
-        if (
-            twin
-            and node not in blocked
-            and _is_same_op(node, twin)
-            and all(map(is_same, node.inputs, twin.inputs))
-        ):
+        if twin and _is_same_op(node, twin) and all(map(is_same, node.inputs, twin.inputs)):
             twins |= {node: twin, twin: node}
             if all(value.producer() is None or value.producer() in start for value in given_inputs(node)):
                 start |= {node, twin}
@@ -70,16 +63,6 @@ def difference(
     read_after = {value for node in tuned if node not in inside for value in reads(node)}
     leaving = [value for node in nodes for value in node.outputs if is_pinned(value) or value in read_after]
     return Difference(nodes, leaving, start.intersection(plain))
-
-
-def _in_blocked_layout(graph: Graph) -> set[Node]:
-    """The nodes that ONNX Runtime may run in its blocked layout, which ends at the edge of a branch."""
-    found: set[Node] = set()
-    for node in graph:
-        follows = kind(node) in _KEEPING_LAYOUT and any(v.producer() in found for v in given_inputs(node))
-        if follows or (kind(node) in _CONVOLUTIONS and rank(node.outputs[0]) == 4):
-            found.add(node)
-    return found
 
 
 def _result_names(node: Node) -> Sequence[str | None]:

@@ -113,7 +113,10 @@ class SizeProbe:
             step = _Step(feed, sweep.along.extent(shapes_of(feed)))
             if step.extent == last or (step.extent > last) != sweep.grows:
                 continue
-            is_slow = sweep.grows and seconds_at_start * step.extent / start > self._seconds_per_size
+            growth = (
+                step.extent / start if sweep.grows else _elements(feed) / max(_elements(self._main.feed), 1)
+            )
+            is_slow = seconds_at_start * growth > self._seconds_per_size
             if (is_slow and not sweep.is_of_workload) or self._accepts(step, models):
                 return step
         return None
@@ -153,6 +156,10 @@ class SizeProbe:
         least_to_cure = plain / (plain + _LEAST_LOSS_MILLISECONDS)
         speedups = (times.speedup(index).median for index in range(1, len(entrants)))
         return [1.0 if least_to_cure < each < 1 else each for each in speedups]
+
+
+def _elements(feed: Feed) -> int:
+    return sum(map(math.prod, shapes_of(feed).values()))
 
 
 def _limit_between(good: int, gain: float, bad: int, loss: float | None) -> float:

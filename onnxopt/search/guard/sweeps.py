@@ -16,6 +16,7 @@ _BATCHES = (1, 4, 32, 128)
 # Each step of a series changes the area or the length by this factor.
 _STEP = 4
 _STEPS_UP, _STEPS_DOWN = 2, 4
+_THINNINGS = (1 / 6, 1 / 48)
 # Most networks that do not take every size take the multiples of this.
 _STRIDE = 32
 
@@ -66,7 +67,7 @@ def sweeps(sizes: Sizes, feed: Feed) -> Iterator[Sweep]:
     for thin in extent if len(extent) > 1 else ():
         # The area stays, so that only the side can be to blame.
         long = next(axis for axis in extent if axis != thin)
-        sides = [_scaled(current[thin], _STEP**-step) for step in range(1, _STEPS_DOWN + 1)]
+        sides = [_scaled(current[thin], factor) for factor in _THINNINGS]
         steps = [{thin: side, long: _scaled(current[long], current[thin] / side)} for side in sides]
         yield sweep([thin], False, steps, ordinary=0)
 
