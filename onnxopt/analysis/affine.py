@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.activations import is_part_of_activation
-from onnxopt.graph.nodes import first_input, kind, operand
+from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.values import (
     FLOAT,
     Array,
@@ -174,3 +175,22 @@ def as_scaling(node: Node | None) -> Affine | None:
     if found is None or found.scale.size != 1 or found.x.dtype != FLOAT:
         return None
     return found if 1 / _LARGEST_FACTOR <= abs(found.scale.item()) <= _LARGEST_FACTOR else None
+
+
+class Biased(NamedTuple):
+    """The sum of x and a constant row."""
+
+    add: Node
+    x: Value
+    # One number for each column.
+    bias: Array
+
+
+def as_biased(value: Value) -> Biased | None:
+    node, shape = value.producer(), dims(value)
+    if node is None or kind(node) != "Add" or not shape:
+        return None
+    x, bias = sorted(given_inputs(node), key=is_constant)
+    is_row = (dims(bias) or ())[-1:] == shape[-1:] and size(bias) == shape[-1]
+    array = constant(bias) if is_row and dims(x) == shape else None
+    return None if array is None else Biased(node, x, array.ravel())

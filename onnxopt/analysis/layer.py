@@ -59,6 +59,15 @@ class Layer:
         geometry = window(self.node)
         return geometry is not None and not any(geometry.pads)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it maps each pixel or row by itself, with one dense matrix."""
+        if kind(self.node) != "Conv":
+            return kind(self.node) != "ConvTranspose"
+        geometry = window(self.node)
+        is_dense = self.groups == 1 and self.sees_only_its_input
+        return is_dense and geometry is not None and {*geometry.kernel, *geometry.strides} == {1}
+
     def weights(self) -> Array:
         """In float64, as [group, output channel, input channel, kernel position]."""
         stored = constant(self.weight)

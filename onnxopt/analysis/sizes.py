@@ -8,14 +8,17 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx_ir import Value
+from onnx_ir import Node, Value
 
+from onnxopt.graph.nodes import first_input, given_inputs, kind, upstream
+from onnxopt.graph.ops import MEASURES
 from onnxopt.graph.shapes.symbols import Dim, Symbolic, quotient
-from onnxopt.graph.values import Dims, dims, rank, static_dim
+from onnxopt.graph.values import Dims, dims, is_float, rank, static_dim
 from onnxopt.rewrite import Builder
+from onnxopt.rewrite.builder import Unavailable
 
 
-class SizeUnavailable(Exception):
+class SizeUnavailable(Unavailable):
     """A size is needed at run time, and no value at hand has it as a dim."""
 
 
@@ -122,4 +125,14 @@ def _sum_of_products(size: Symbolic, origins: Mapping[Dim, Origin]) -> list[list
     for known in origins:
         if (rest := quotient(size, known)) is not None:
             return [[known, rest]]
-    raise SizeUnavailable
+    raise SizeUnavailable("it needs a size that no value holds")
+
+
+def measured_by(nodes: Iterable[Node]) -> list[Value]:
+    """The values off which the nodes' later inputs, such as the target of a Reshape, are read."""
+    settings = [value for node in nodes for value in node.inputs[1:] if value is not None]
+    arithmetic = upstream(settings, lambda node: kind(node) not in MEASURES and not is_float(node.outputs[0]))
+    sources = (
+        value.producer() for value in (*settings, *(v for node in arithmetic for v in given_inputs(node)))
+    )
+    return [first_input(node) for node in dict.fromkeys(sources) if node and kind(node) in MEASURES]

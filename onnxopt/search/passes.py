@@ -11,7 +11,13 @@ from onnxopt.rewrite.site import Site
 _SPREADING, _OTHERS = "(rules that spread)", "(other rules)"
 # The passes, by the name of their rule. A later one builds on what the earlier ones made. The number is the
 # share of the time for timing candidates by which the pass is to end.
-_PASSES = {"pad_channels": 0.2, _OTHERS: 0.4, _SPREADING: 0.85, "conv_1d_as_2d": 1.0}
+_PASSES = {
+    "pad_channels": 0.2,
+    _OTHERS: 0.35,
+    "linear_layers_with_bias": 0.5,
+    _SPREADING: 0.85,
+    "conv_1d_as_2d": 1.0,
+}
 
 
 def passes(driver: Driver) -> Iterator[tuple[list[Rule], float]]:

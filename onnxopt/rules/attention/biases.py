@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from onnx_ir import Node
 
+from onnxopt.analysis.affine import as_biased
 from onnxopt.analysis.layer import as_layer
 from onnxopt.analysis.rounding import reorders
 from onnxopt.analysis.sizes import known_dims
@@ -10,7 +11,6 @@ from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 from onnxopt.rules.attention.heads import (
     BY_HEAD,
     BY_HEAD_TRANSPOSED,
-    as_biased,
     between,
     joining,
     projection,

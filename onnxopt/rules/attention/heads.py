@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.sizes import known_dims, size_of
-from onnxopt.graph.nodes import first_input, given_inputs, kind, operand, perm_of
+from onnxopt.graph.nodes import first_input, kind, operand, perm_of
 from onnxopt.graph.ops import RESHAPES
-from onnxopt.graph.values import Array, constant, dims, is_constant, only_reader, rank, size
+from onnxopt.graph.values import dims, only_reader, rank
 from onnxopt.rewrite import Builder
 
 # Orders of the axes [batch, token, head, depth].
@@ -77,23 +76,6 @@ def between(source: Value, value: Value) -> list[Node]:
         nodes.append(node)
         value = first_input(node)
     return nodes[::-1]
-
-
-class Biased(NamedTuple):
-    add: Node
-    x: Value
-    # One number for each column.
-    bias: Array
-
-
-def as_biased(value: Value) -> Biased | None:
-    node, shape = value.producer(), dims(value)
-    if node is None or kind(node) != "Add" or not shape:
-        return None
-    x, bias = sorted(given_inputs(node), key=is_constant)
-    is_row = (dims(bias) or ())[-1:] == shape[-1:] and size(bias) == shape[-1]
-    array = constant(bias) if is_row and dims(x) == shape else None
-    return None if array is None else Biased(node, x, array.ravel())
 
 
 def spread(g: Builder, value: Value, like: Mapping[int, tuple[Value, int]], least_rank: int = 0) -> Value:

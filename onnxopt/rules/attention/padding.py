@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.analysis.affine import as_biased
 from onnxopt.analysis.layer import Layer, as_layer
 from onnxopt.analysis.prefixes import Claim, Step, prefix_patch, prefix_steps
 from onnxopt.analysis.sizes import SizeUnavailable
@@ -14,7 +15,7 @@ from onnxopt.graph.nodes import first_input, kind, operand, reads, upstream
 from onnxopt.graph.ops import MEASURES
 from onnxopt.graph.values import rank, static_dim
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, op, rule
-from onnxopt.rules.attention.heads import BY_HEAD_TRANSPOSED, as_biased, projection
+from onnxopt.rules.attention.heads import BY_HEAD_TRANSPOSED, projection
 from onnxopt.rules.attention.hidden import end_of_needed, hidden_keys
 from onnxopt.rules.attention.structure import Attention, attention_at
 

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import as_biased
 from onnxopt.analysis.layer import as_layer
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import kind
@@ -10,7 +11,6 @@ from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.attention.heads import (
     BY_HEAD,
     BY_HEAD_TRANSPOSED,
-    as_biased,
     between,
     projection,
 )

@@ -3,12 +3,12 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import Biased, as_biased
 from onnxopt.analysis.moments import NORMS, ROOTS, norms_at, reduced_axes
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import given_inputs, kind
 from onnxopt.graph.values import FLOAT, dims, is_constant, is_pinned, only_reader, rank, readers
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
-from onnxopt.rules.attention.heads import Biased, as_biased
 
 
 @rule(op(ROOTS | NORMS, name="core"), stage=Stage.CHOICE)

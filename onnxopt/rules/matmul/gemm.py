@@ -3,10 +3,14 @@ from __future__ import annotations
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.reshapes import constant_view
+from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import input_at, kind, operand
 from onnxopt.graph.ops import QUANTIZERS, RESHAPES
 from onnxopt.graph.values import broadcasts_into, constant, dims, is_constant, is_float, only_reader, rank
 from onnxopt.rewrite import Builder, Declined, Outcome, const, op, rule
+
+# Of a Gemm whose rows were flattened because that measured faster.
+IS_FLAT_BY_CHOICE = Mark[bool]("is flat by choice")
 
 
 @rule(op("Add", op("MatMul", "a", "b", name="product"), "c"))
@@ -45,6 +49,8 @@ def unflatten_product(g: Builder, product: Node, flatten: Node, x: Value, w: Val
     """
     restore, bias, matrix = only_reader(product.outputs[0]), input_at(product, 2), dims(w) or ()
     if restore is None or kind(restore) not in RESHAPES or len(matrix) != 2 or operand(product, "transA"):
+        return None
+    if IS_FLAT_BY_CHOICE.get(product):
         return None
     depth, width = matrix[::-1] if operand(product, "transB") else matrix
     shape = dims(restore.outputs[0]) or ()

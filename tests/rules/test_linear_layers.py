@@ -1,0 +1,140 @@
+import pytest
+
+from tests.kit import assert_same, check, feed_for, model, run, weights
+
+ORT = {"target": "ort-cpu"}
+CONVS, GEMMS = ({"linear_layers_with_bias": variant} for variant in ("1x1 convolutions", "gemms"))
+LENGTHS = ({"N": 1, "S": 4}, {"N": 3, "S": 1}, {"N": 2, "S": 0}, {"N": 0, "S": 3})
+MLP = {"w": weights(8, 12), "b": weights(12), "v": weights(12, 8), "c": weights(8)}
+
+
+def packed(parts, *, width=16, **constants):
+    text = f"""(float[N,S,8] x) => (float[?,?,?,?] q, float[?,?,?,?] k, float[?,?,?,?] v) {{
+        p = MatMul(x, w)  s = Add(b, p)  r = Reshape(s, heads)  t = Transpose<perm=[2,0,3,1,4]>(r)  {parts} }}"""
+    return model(
+        text, w=weights(8, 3 * width), b=weights(3 * width), heads=[0, 0, 3, 2, width // 2], **constants
+    )
+
+
+GATHERS = "q = Gather(t, i0)  k = Gather(t, i1)  v = Gather(t, i2)"
+SPLIT = "q1, k1, v1 = Split(t)  q = Squeeze(q1, a)  k = Squeeze(k1, a)  v = Squeeze(v1, a)"
+
+
+@pytest.mark.parametrize("parts", [GATHERS, SPLIT])
+def test_a_packed_projection_is_taken_apart(parts):
+    after = check(packed(parts, i0=0, i1=1, i2=-1, a=[0]), options=ORT, sizes=LENGTHS)
+    assert sorted(after.ops) == sorted(["MatMul", "Add", "Reshape", "Transpose"] * 3)
+
+
+def test_parts_within_each_head_are_taken_apart():
+    text = """(float[N,S,8] x) => (float[N,S,2,8] q, float[N,S,2,12] v) {
+        p = MatMul(x, w)  r = Reshape(p, heads)  q, v = Split<axis=3>(r, widths) }"""
+    after = check(text, options=ORT, sizes=LENGTHS, w=weights(8, 40), heads=[0, 0, 2, 20], widths=[8, 12])
+    assert sorted(after.ops) == ["MatMul", "MatMul", "Reshape", "Reshape"]
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        packed(GATHERS, width=4, i0=0, i1=1, i2=2),
+        packed(GATHERS, i0=0, i1=1, i2=-2),
+        packed(GATHERS.replace("Gather", "Gather<axis=1>"), i0=0, i1=1, i2=2),
+        packed("q = Gather(t, i0)  k = Gather(t, i1)  v = ReduceSum<keepdims=0>(t, a)", i0=0, i1=1, a=[0]),
+    ],
+    ids=["narrow", "overlapping", "rows", "read whole"],
+)
+def test_a_projection_that_stays_packed(before):
+    assert check(before, options=ORT, sizes=[{"N": 3}]).ops.count("MatMul") == 1
+
+
+def mlp(shape):
+    return f"""(float[{shape}] x) => (float[{shape}] y) {{
+        p = MatMul(x, w)  h = Add(p, b)  s = Sigmoid(h)  a = Mul(h, s)  o = MatMul(a, v)  z = Add(c, o)
+        r = Add(z, x)  y = Mul(r, c) }}"""
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+@pytest.mark.parametrize("shape", ["N,S,8", "N,6,8", "N,2,3,8", "N,S,S,8"])
+@pytest.mark.parametrize(("choose", "layer"), [(CONVS, "Conv"), (GEMMS, "Gemm")])
+def test_a_perceptron_with_its_residual(choose, layer, shape, opset):
+    before = model(mlp(shape), opset=opset, **MLP)
+    after = check(before, choose=choose, sizes=LENGTHS)
+    assert (after.ops.count(layer), after.ops.count("Add"), after.ops.count("MatMul")) == (2, 1, 0)
+    # Only an optimized session has the blocked layout.
+    for feed in (feed_for(before, size) for size in LENGTHS):
+        assert_same(run(before, feed), run(after.proto, feed, optimized=True))
+
+
+MIXER = """(float[N,4,H,W] picture) => (float[N,?,8] y, int64[4] size) {{
+    e = Conv(picture, stem)  shape = Shape(e)  f = Reshape(e, flat)  t = Transpose<perm=[0,2,1]>(f)  x = {norm}
+    p = MatMul(x, w)  h = Add(p, b)  u = Transpose<perm=[0,2,1]>(h)
+    batch = Gather(shape, i0)  plane = Gather(shape, i23)  target = Concat<axis=0>(batch, twelve, plane)
+    image = Reshape(u, target)  m = Conv<pads=[1,1,1,1], group=12>(image, depthwise)  size = Shape(m)
+    n = Reshape(m, flat)  k = Transpose<perm=[0,2,1]>(n)  a = Relu(k)  o = MatMul(a, v)  y = Add(o, c) }}"""
+
+
+@pytest.mark.parametrize(("norm", "transposes"), [("LayerNormalization(t, c)", 3), ("Identity(t)", 1)])
+def test_a_depthwise_conv_between_the_layers_loses_its_transposes(norm, transposes):
+    after = check(
+        MIXER.format(norm=norm),
+        choose=CONVS,
+        sizes=[{"N": 1, "H": 3, "W": 4}, {"N": 2, "H": 1, "W": 5}],
+        **MLP,
+        stem=weights(8, 4, 1, 1),
+        depthwise=weights(12, 1, 3, 3),
+        flat=[0, 0, -1],
+        i0=[0],
+        i23=[2, 3],
+        twelve=[12],
+    )
+    assert (after.ops.count("Transpose"), after.ops.count("MatMul")) == (transposes, 0)
+
+
+def test_sibling_layers_share_one_image_and_a_table_stays_outside():
+    text = """(float[N,6,8] x) => (float[N,6,12] y, float[N,6,12] z) {
+        p = MatMul(x, w)  y = Add(p, table)  q = MatMul(x, u)  z = Add(q, b) }"""
+    after = check(text, choose=CONVS, **MLP, u=weights(8, 12, seed=1), table=weights(6, 12))
+    assert [after.ops.count(op) for op in ("Conv", "Transpose", "Add")] == [2, 3, 1]
+
+
+def test_images_of_two_sizes_are_left_alone():
+    text = """(float[N,12,8] x) => (float[N,12,3,4] y, float[N,12,2,6] z) {
+        p = MatMul(x, w)  a = Reshape(p, tall)  y = Transpose<perm=[0,3,1,2]>(a)
+        d = Reshape(p, wide)  z = Transpose<perm=[0,3,1,2]>(d) }"""
+    check(text, choose=CONVS, declines="different sizes", tall=[0, 3, 4, 12], wide=[0, 2, 6, 12], **MLP)
+
+
+def test_odd_channels_stay_a_product():
+    text = "(float[N,6,7] x) => (float[N,6,8] y) { y = MatMul(x, w) }"
+    check(text, choose=CONVS, declines="in fours", becomes=["MatMul"], w=weights(7, 8))
+
+
+def test_without_a_bias_no_gemm_is_offered():
+    check(
+        "(float[N,6,8] x) => (float[N,6,12] y) { y = MatMul(x, w) }", choose=GEMMS, becomes=["MatMul"], **MLP
+    )
+
+
+def test_a_layer_is_composed_with_the_pointwise_conv_behind_its_views():
+    text = """(float[N,6,4] x) => (float[N,12,2,3] y) {
+        p = MatMul(x, w)  h = Add(p, b)  t = Transpose<perm=[0,2,1]>(h)  r = Reshape(t, image)  y = Conv(r, v, c) }"""
+    constants = {"w": weights(4, 8), "b": weights(8), "v": weights(12, 8, 1, 1), "c": weights(12)}
+    after = check(text, options=ORT, image=[0, 8, 2, 3], **constants)
+    assert (after.ops.count("MatMul"), after.ops.count("Conv")) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("middle", "between", "bias", "count"),
+    [
+        (8, "Identity", 1, 1),
+        (2, "Identity", 1, 2),
+        (8, "Transpose<perm=[0,2,1]>", 1, 2),
+        (8, "Identity", 1e6, 2),
+    ],
+    ids=["wide", "a bottleneck", "another axis", "a huge bias"],
+)
+def test_two_products_are_composed_where_that_is_less_work(middle, between, bias, count):
+    text = f"""(float[N,8,6] x) => (float[N,8,6] y) {{
+        p = MatMul(x, w)  h = Add(p, b)  t = {between}(h)  y = MatMul(t, v) }}"""
+    after = check(text, options=ORT, w=weights(6, middle), b=bias * weights(middle), v=weights(middle, 6))
+    assert after.ops.count("MatMul") == count

@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+from onnx import helper
+
+from onnxopt.analysis.rearrangement import moves_one_axis
+from tests.kit import check, weights
+
+ORT = {"target": "ort-cpu"}
+ANY_BATCH = ({"N": 1}, {"N": 3}, {"N": 0})
+
+
+def perms(after):
+    nodes = (node for node in after.proto.graph.node if node.op_type == "Transpose")
+    return [helper.get_node_attr_value(node, "perm") for node in nodes]
+
+
+WINDOWS = """(float[N,4,6,8] x) => (float[?,4,8] y) {
+    a = Transpose<perm=[0,2,1,3]>(x)  b = Reshape(a, apart)  c = Transpose<perm=[0,1,3,2,4,5]>(b)
+    y = Reshape(c, windows) }"""
+
+
+def test_two_transposes_with_a_reshape_between_are_one():
+    check(
+        WINDOWS,
+        apart=[0, 3, 2, 2, 2, 8],
+        windows=[-1, 4, 8],
+        becomes=["Reshape", "Transpose", "Reshape"],
+        sizes=ANY_BATCH,
+    )
+
+
+def test_a_reshape_across_moved_axes_keeps_both_transposes():
+    assert len(perms(check(WINDOWS, apart=[0, 2, 2, 3, 2, 8], windows=[-1, 4, 8]))) == 2
+
+
+def test_windows_that_are_folded_again_cancel():
+    text = """(float[N,4,4,8] x) => (float[N,16,8] y) {
+        a = Reshape(x, apart)  b = Transpose<perm=[0,1,3,2,4,5]>(a)  c = Reshape(b, windows)
+        d = Transpose<perm=[0,2,1,3]>(c)  y = Reshape(d, tokens) }"""
+    check(text, apart=[0, 2, 2, 2, 2, 8], windows=[-1, 2, 2, 16], tokens=[-1, 16, 8], becomes=["Reshape"])
+
+
+def test_two_fast_transposes_do_not_become_a_slow_one():
+    text = """(float[N,4,6,8] x) => (float[N,8,6,4] y) {
+        a = Transpose<perm=[0,2,1,3]>(x)  b = Reshape(a, flat)  c = Transpose<perm=[0,2,1]>(b)
+        y = Reshape(c, back) }"""
+    assert len(perms(check(text, flat=[0, 24, 8], back=[0, 8, 6, 4]))) == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "perm", "count"),
+    [
+        ("N,16,5,3", [0, 3, 2, 1], 2),
+        ("N,3,5,16", [0, 3, 2, 1], 2),
+        ("N,3,2,5,M", [0, 4, 2, 1, 3], 2),
+        ("N,2,8,3,4", [0, 3, 4, 1, 2], 1),
+    ],
+)
+def test_a_slow_transpose_becomes_fast_ones(shape, perm, count):
+    text = f"(float[{shape}] x) => (float[{','.join('?' * len(perm))}] y) {{ y = Transpose<perm={perm}>(x) }}"
+    after = check(text, options=ORT, sizes=[*ANY_BATCH, {"M": 0}])
+    assert len(perms(after)) == count
+    assert all(moves_one_axis(each) or each[-1] == len(each) - 1 for each in perms(after))
+
+
+@pytest.mark.parametrize(("shape", "reason"), [("N,3,5,2", "long runs"), ("1,16,5,3", "")])
+def test_a_transpose_of_short_runs_or_few_elements_stays(shape, reason):
+    text = f"(float[{shape}] x) => (float[?,?,?,?] y) {{ y = Transpose<perm=[0,3,2,1]>(x) }}"
+    check(text, options=ORT, becomes=["Transpose"], declines=reason)
+
+
+ROUND_A_CONV = """(float[N,12,4] x) => (float[N,12,4] y) {{
+    a = Transpose<perm=[0,2,1]>(x)  b = Reshape(a, image)  c = {op}
+    d = Reshape(c, flat)  y = Transpose<perm=[0,2,1]>(d) }}"""
+
+
+def test_tokens_enter_and_leave_a_conv_channels_last():
+    text = ROUND_A_CONV.format(op="Conv<pads=[1,1,1,1], group=4>(b, w)")
+    after = check(text, options=ORT, image=[0, 4, 3, 4], flat=[0, 4, 12], w=weights(4, 1, 3, 3))
+    assert after.ops == ["Reshape", "Transpose", "Conv", "Transpose", "Reshape"]
+
+
+def test_without_a_conv_the_transposes_stay():
+    text = ROUND_A_CONV.format(op="MaxPool<pads=[1,1,1,1], kernel_shape=[3,3]>(b)")
+    assert perms(check(text, options=ORT, image=[0, 4, 3, 4], flat=[0, 4, 12])) == [[0, 2, 1]] * 2
+
+
+VARIANTS = pytest.mark.parametrize("variant", ["by reductions", "by slices"])
+
+
+@VARIANTS
+@pytest.mark.parametrize("call", ["Softmax<axis=1>", "Softmax<axis=-2>", "LogSoftmax<axis=1>"])
+def test_softmax_over_a_middle_axis(call, variant):
+    text = f"(float[N,3,4,5] x) => (float[N,3,4,5] y) {{ large = Mul(x, k)  y = {call}(large) }}"
+    after = check(text, choose={"softmax_in_place": variant}, k=100.0, sizes=ANY_BATCH)
+    assert "Exp" in after.ops
+
+
+@VARIANTS
+@pytest.mark.parametrize(("outputs", "keeps_conv"), [(1, False), (2, False), (3, True)])
+def test_expected_values_are_taken_before_the_division(outputs, keeps_conv, variant):
+    text = """(float[N,4,8,5] x) => (float[N,?,4,5] y) {
+        t = Transpose<perm=[0,2,1,3]>(x)  p = Softmax<axis=1>(t)  y = Conv(p, w, b) }"""
+    after = check(text, choose={"softmax_in_place": variant}, w=weights(outputs, 8, 1, 1), b=weights(outputs))
+    assert "Softmax" not in after.ops
+    assert ("Conv" in after.ops) == keeps_conv
+
+
+@pytest.mark.parametrize(("shape", "axis", "opset"), [("N,3,4", 2, 17), ("N,3,4", 1, 12), ("N,M,4", 1, 17)])
+def test_a_softmax_that_stays(shape, axis, opset):
+    text = f"(float[{shape}] x) => (float[{shape}] y) {{ y = Softmax<axis={axis}>(x) }}"
+    check(text, choose={"softmax_in_place": "by slices"}, opset=opset, becomes=["Softmax"])
+
+
+def test_a_masked_softmax_over_a_middle_axis_keeps_its_zeros():
+    mask = np.array([[0], [-np.inf], [0]], np.float32)
+    text = "(float[N,3,4] x) => (float[N,3,4] y) { m = Add(x, mask)  y = Softmax<axis=1>(m) }"
+    check(text, choose={"softmax_in_place": "by slices"}, mask=mask)
