@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor, nn
 
@@ -49,6 +50,15 @@ def from_ultralytics(model: Model, path: Path, name: str, outputs: Sequence[str]
         if isinstance(layer, ultralytics.nn.modules.C2f):
             layer.forward = layer.forward_split
     _export(model, network, network, outputs, path)
+    _describe_as_ultralytics(model, path, int(max(network.stride)))
+
+
+def _describe_as_ultralytics(model: Model, path: Path, stride: int) -> None:
+    proto = onnx.load(path)
+    batch, channels, *size = model.shapes["images"]
+    facts = {"author": "Ultralytics", "stride": stride, "batch": batch, "imgsz": size, "channels": channels}
+    onnx.helper.set_model_props(proto, {key: str(value) for key, value in facts.items()})
+    onnx.save(proto, path)
 
 
 @cache
