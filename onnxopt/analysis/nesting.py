@@ -15,9 +15,10 @@ from onnx_ir import Graph, Node, Value
 from onnxopt.analysis.copies import Copier
 from onnxopt.graph.marks import KEPT, LIKE
 from onnxopt.graph.model import defined_in
-from onnxopt.graph.nodes import nested, subgraphs, upstream
+from onnxopt.graph.nodes import nested, reads, subgraphs, upstream
 from onnxopt.graph.ops import is_foreign
-from onnxopt.graph.values import is_tensor, rank, set_dims
+from onnxopt.graph.shapes.symbols import new_symbol
+from onnxopt.graph.values import is_pinned, is_tensor, numpy_dtype, rank, set_dims
 from onnxopt.rewrite import Builder, Declined
 
 
@@ -56,16 +57,41 @@ def if_else(
     return list(node.outputs)
 
 
-def for_each(g: Builder, trips: Value, name: str, compute: Callable[[Value], Sequence[Value]]) -> list[Value]:
+def for_each(
+    g: Builder,
+    trips: Value,
+    name: str,
+    compute: Callable[[Value], Sequence[Value]],
+    last_only: Sequence[Value] = (),
+) -> list[Value]:
     """The results of `compute(index)` for each index below `trips`, stacked along a new first axis.
 
-    They come from a Loop, whose body holds the nodes that `compute` makes with `g`.
+    They come from a Loop, whose body holds the nodes that `compute` makes with `g`. The first results are
+    not stacked but those of the last trip: one for each of `last_only`, whose type and rank it has.
     """
     index, goes_on = (Value(type=ir.TensorType(each)) for each in (ir.DataType.INT64, ir.DataType.BOOL))
     for value in (index, goes_on):
         set_dims(value, ())
-    body = _body(g, name, [index, goes_on], lambda: [goes_on, *compute(index)])
-    return list(g.node("Loop", trips, np.array(True), outputs=len(body.outputs) - 1, body=body).outputs)
+    states = [Value(type=value.type) for value in last_only]
+    # A runtime would take the dims of a constant for those of every trip.
+    empty = g.op("Mul", trips, 0)
+    starts = [
+        g.op("Expand", np.zeros((), numpy_dtype(v)), g.op("Expand", empty, [rank(v) or 0])) for v in last_only
+    ]
+    for state, like in zip(states, last_only, strict=True):
+        set_dims(state, [new_symbol() for _ in range(rank(like) or 0)])
+    body = _body(g, name, [index, goes_on, *states], lambda: [goes_on, *compute(index)])
+    return list(
+        g.node("Loop", trips, np.array(True), *starts, outputs=len(body.outputs) - 1, body=body).outputs
+    )
+
+
+def frontier(graph: Graph, stays: Callable[[Node], bool]) -> list[Value]:
+    """The results of other nodes that are outputs, or are read by the last nodes, which `stays` accepts."""
+    pinned = [value for node in graph for value in node.outputs if is_pinned(value)]
+    tail = dict.fromkeys(upstream(pinned, stays))
+    needed = dict.fromkeys((*pinned, *(value for node in tail for value in reads(node))))
+    return [value for value in needed if (node := value.producer()) is not None and node not in tail]
 
 
 def _body(g: Builder, name: str, inputs: Sequence[Value], compute: Callable[[], Sequence[Value]]) -> Graph:

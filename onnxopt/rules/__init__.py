@@ -49,7 +49,7 @@ ORDER = {
     "pruning": ("zeros",),
     "quantized": ("pad", "redundant"),
     "recognition": ("activations", "norms", "softmax"),
-    "schedule": ("pieces",),
+    "schedule": ("pieces", "strips"),
     "shapes": ("arithmetic", "targets"),
     "standard": ("attention", "gelus", "layers", "norms", "rotary"),
     "views": ("casts", "concats", "expands", "reshapes", "slices"),

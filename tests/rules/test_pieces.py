@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.kit import check, model, rewrite, weights
+from tests.kit import check, model, rewrite, run, weights
 
 SIZES = [{"N": count} for count in (5, 0, 1, 2, 4)]
 W = weights(4, 4)
@@ -31,7 +31,8 @@ def test_any_batch(opset, variant):
 
 
 def test_rows_without_elements():
-    in_pieces("(float[N,S,4] x) => (float[N,S,4] y) { y = MatMul(x, w) }", sizes=[{"N": 5, "S": 0}], w=W)
+    after = in_pieces("(float[N,S,4] x) => (float[N,S,4] y) { y = MatMul(x, w) }", w=W)
+    assert run(after.proto, {"x": weights(5, 0, 4)}, optimized=True)[0].shape == (5, 0, 4)
 
 
 def test_layers_on_vectors_see_the_whole_batch():

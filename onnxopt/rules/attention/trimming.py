@@ -11,7 +11,7 @@ from onnxopt.analysis.axis_flow import Axisless
 from onnxopt.analysis.batch import is_layer
 from onnxopt.analysis.equal_axes import AxisGroup, Specialized, are_equal, specialize
 from onnxopt.analysis.layer import as_layer
-from onnxopt.analysis.nesting import recomputed
+from onnxopt.analysis.nesting import frontier, recomputed
 from onnxopt.analysis.sizes import known_dims, size_of
 from onnxopt.analysis.subaxis import SubAxis
 from onnxopt.analysis.tokens import TokenFlow, summed_axes
@@ -75,9 +75,7 @@ def trim_padding(g: Builder, graph: Graph) -> Outcome:
             facts.get(value, Axisless.SHARED) is Axisless.SHARED for value in (*reads(node), *node.outputs)
         )
 
-    tail = dict.fromkeys(upstream(pinned, is_unchanged))
-    wanted = dict.fromkeys((*pinned, *(value for node in tail for value in reads(node))))
-    results = [value for value in wanted if (node := value.producer()) is not None and node not in tail]
+    results = frontier(graph, is_unchanged)
     return _trimmed(g, group, _length(g, copy, needed, flow.least), results, refilled)
 
 

@@ -1,21 +1,21 @@
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 from onnx_ir import DataType, Graph, Node, Value
 
 from onnxopt.analysis.batch import Batch, is_layer, prove_batch
 from onnxopt.analysis.equal_axes import are_equal
-from onnxopt.analysis.nesting import for_each, if_else, obstacle_to_nesting, recomputed
+from onnxopt.analysis.nesting import for_each, frontier, if_else, obstacle_to_nesting, recomputed
 from onnxopt.analysis.sizes import known_dims
 from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import reads, upstream
 from onnxopt.graph.slicing import TO_THE_END
-from onnxopt.graph.values import is_constant, is_pinned, name_of, rank
+from onnxopt.graph.values import is_constant, name_of, rank
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, rule
+from onnxopt.rules.schedule.region import body_nodes, joined, moved
 from onnxopt.text import counted
 
 # Of a main graph: a proof that was made before rewrites hid the structure that it rests on.
@@ -49,7 +49,7 @@ def batch_in_pieces(g: Builder, graph: Graph, variant: str) -> Outcome:
         return None
     piece, results = PIECES[variant], _results(graph, batch)
     inputs = {value: batch.inputs[name_of(value)] for value in graph.inputs if value.name in batch.inputs}
-    nodes = _body_nodes(graph, inputs, results)
+    nodes = body_nodes(graph, inputs, results)
     if not any(map(is_layer, nodes)) or (piece.is_by_length and batch.mask is None):
         return None
     if obstacle := obstacle_to_nesting(nodes, results):
@@ -61,13 +61,11 @@ def batch_in_pieces(g: Builder, graph: Graph, variant: str) -> Outcome:
 
     def body(index: Value) -> list[Value]:
         parts = recomputed(g, nodes, results, trips.inputs_at(index, inputs))
-        return [trips.filled(_moved(g, part, axis, 0)) for part, axis in zip(parts, axes, strict=True)]
+        return [trips.filled(moved(g, part, axis, 0)) for part, axis in zip(parts, axes, strict=True)]
 
     stacks = for_each(g, trips.count, "piece", body)
-    joined = trips.restored(
-        [_joined(g, stack, len(known_dims(v))) for stack, v in zip(stacks, results, strict=True)]
-    )
-    whole = [_moved(g, value, 0, axis) for value, axis in zip(joined, axes, strict=True)]
+    rows = [joined(g, stack, rank(value) or 0) for stack, value in zip(stacks, results, strict=True)]
+    whole = [moved(g, value, 0, axis) for value, axis in zip(trips.restored(rows), axes, strict=True)]
     return g.replace_values(dict(zip(results, whole, strict=True)), note=f"pieces of {variant}")
 
 
@@ -151,21 +149,6 @@ def _argsort(g: Builder, keys: Value) -> Value:
     return g.node("TopK", keys, g.op("Shape", keys), outputs=2, largest=0).outputs[1]
 
 
-def _moved(g: Builder, value: Value, source: int, target: int) -> Value:
-    """The value with one axis at another place."""
-    if source == target:
-        return value
-    perm = [axis for axis in range(rank(value) or 0) if axis != source]
-    return g.op("Transpose", value, perm=[*perm[:target], source, *perm[target:]])
-
-
-def _joined(g: Builder, stack: Value, count: int) -> Value:
-    """[trip, row, …] as [trip · row, …], of rank `count`. Each 0 in the target copies a dim that is right."""
-    rows = g.op("ReduceProd", g.op("Slice", g.op("Shape", stack), [0], [2]))
-    target = g.op("Concat", [1], rows, np.zeros(count - 1, np.int64), axis=0)
-    return g.op("Squeeze", g.op("Reshape", stack, target), axes=[0])
-
-
 def _results(graph: Graph, batch: Batch) -> list[Value]:
     """The last values that are worth computing in pieces."""
 
@@ -180,25 +163,8 @@ def _results(graph: Graph, batch: Batch) -> list[Value]:
         """On vectors, a layer reads all its weights for little arithmetic, and so gains from many rows."""
         return is_unproven(node) or all(is_constant(v) or is_vector(v) for v in (*reads(node), *node.outputs))
 
-    wanted = [value for node in graph for value in node.outputs if is_pinned(value)]
     for stays_outside in (is_in_tail, is_unproven):
-        tail = dict.fromkeys(upstream(wanted, stays_outside))
-        needed = dict.fromkeys((*wanted, *(value for node in tail for value in reads(node))))
-        results = [value for value in needed if (node := value.producer()) is not None and node not in tail]
+        results = frontier(graph, stays_outside)
         if any(map(is_layer, upstream(results, lambda _: True))):
             return results
     return []
-
-
-def _body_nodes(graph: Graph, batched: Collection[Value], results: Sequence[Value]) -> list[Node]:
-    """The nodes that the results need, but for those that depend on other inputs alone and so run once."""
-    varying, given = set(batched), set(graph.inputs)
-    inside = []
-    for node in upstream(results, lambda _: True):
-        if not varying.isdisjoint(sources := reads(node)):
-            varying.update(node.outputs)
-        elif not given.isdisjoint(sources):
-            given.update(node.outputs)
-            continue
-        inside.append(node)
-    return inside

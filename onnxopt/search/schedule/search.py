@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+import numpy as np
+
 from onnxopt.graph.io.source import Source
 from onnxopt.job import Job
 from onnxopt.rewrite import Stage
@@ -20,6 +22,8 @@ _PLACE = "graph"
 # A Loop makes a model harder to read and costs a little on a small input, so it must gain this much.
 _LEAST_GAIN = 1 + 2 * NOISE
 _RACE_SECONDS = 0.6
+# An input that takes longer than this is thinned out, so that the other searches have time left.
+_RUN_MILLISECONDS = 150
 
 
 def site_id(split: Split) -> str:
@@ -35,13 +39,14 @@ def apply_split(driver: Driver, split: Split, variant: str) -> bool:
 
 
 class SplitSearch:
-    """Races whole models: first with every other size of part, and then with the neighbours of the best."""
+    """Races whole models: first with two small sizes of part, and then with the neighbours of the best."""
 
     def __init__(
         self, job: Job, builder: VariantBuilder, split: Split, workload: Sequence[tuple[Feed, float]]
     ) -> None:
         self._job, self._builder, self._split, self._workload = job, builder, split, workload
         self._variants = split.variants([feed for feed, _ in workload])
+        self._is_thinned = False
         self._files: dict[str, Source | None] = {}
         self._obstacle = "it leaves no layer to split"
         # For each variant that was raced, its mean time over the workload.
@@ -53,13 +58,17 @@ class SplitSearch:
                 chosen, reason = self._choose(deadline)
         except RunFailed as failure:
             chosen, reason = None, f"the model did not run while it was tuned: {failure}"
+        if self._is_thinned:
+            reason += ", timed on a part of the input"
         return Decision(
             site_id(self._split), self._split.rule.name, _PLACE, chosen, self._milliseconds, reason
         )
 
     def _choose(self, deadline: Deadline) -> tuple[str | None, str]:
-        if not (first := [each for each in self._variants[:5:2] if self._model(each)]):
+        if not (first := [each for each in self._variants[:3:2] if self._model(each)]):
             return None, self._obstacle
+        self._workload = [(self._affordable(feed), share) for feed, share in self._workload]
+        self._variants = self._split.variants([feed for feed, _ in self._workload])
         self._milliseconds = self._race([ORIGINAL, *first])
         while not deadline.has_passed and (untried := self._untried_neighbours(best := self._ranking()[0])):
             times = self._race([best, *untried])
@@ -73,6 +82,16 @@ class SplitSearch:
         return (
             (None, "it loses on two threads") if (chosen := next(safe, None)) is None else (chosen, "faster")
         )
+
+    def _affordable(self, feed: Feed) -> Feed:
+        """The input, or a part of it if a run would take long. One small part tells how long."""
+        part = self._split.part(self._variants[0], feed)
+        (model,) = filter(None, [self._model(ORIGINAL)])
+        race = self._job.timer.race([(model, part)], seconds=0, rounds=(1, 1))
+        estimate = race.milliseconds(0).median * _elements(feed) / max(_elements(part), 1)
+        thinned = self._split.thinned(feed, _RUN_MILLISECONDS / max(estimate, _RUN_MILLISECONDS))
+        self._is_thinned |= thinned is not feed
+        return thinned
 
     def _ranking(self) -> list[str]:
         """The raced variants, best first. In a tie the larger parts win, which suit more threads."""
@@ -117,3 +136,7 @@ class SplitSearch:
                 self._obstacle = refusal.reason
         file = self._files[variant]
         return None if file is None else self._builder.runnable(file)
+
+
+def _elements(feed: Feed) -> int:
+    return sum(data.size for data in feed.values() if isinstance(data, np.ndarray))
