@@ -31,7 +31,8 @@ def never_empty(value: Value, axes: Iterable[int]) -> bool:
 def proven_nonzero(node: Node) -> Dim:
     """The product of the dims beside a Reshape's −1, which cannot be 0 where that Reshape runs."""
     target, result = elements(node.inputs[1]) if kind(node) == "Reshape" else None, dims(node.outputs[0])
-    if target is None or result is None or -1 not in target:
+    # With allowzero, ONNX Runtime works a −1 out from the dims that are not 0.
+    if target is None or result is None or -1 not in target or operand(node, "allowzero"):
         return 1
     return product(dim for dim, entry in zip(result, target, strict=True) if entry != -1) or 1
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.kit import check, rewrite, weights
+from tests.kit import IS_OLDEST_RUNTIME, check, rewrite, weights
 
 CONSTANTS = {"i0": 0, "i1": 1, "i2": 2, "v0": [0], "v1": [1], "v2": [2], "rest": [-1], "heads": [2, 4]}
 SIZES = ({"N": 1, "M": 1}, {"N": 3, "M": 4}, {"N": 2, "M": 6})
@@ -127,3 +127,9 @@ def test_integers_are_not_flattened_before_opset_9():
 def test_a_multiple_of_a_size_may_overflow(to, big):
     nodes = f"c = Cast<to={to}>(n)  p = Mul(c, big)  q = Cast<to=7>(p)  y = Less(q, v0)"
     shaped(nodes, "bool[1] y", big=big)
+
+
+def test_a_minus_one_under_allowzero_proves_no_dim_positive():
+    text = """(float[N,S,W,2] x) => (float[N,S,?] y) {
+        shape = Shape<end=2>(x)  target = Concat<axis=0>(shape, rest)  y = Reshape<allowzero=1>(x, target) }"""
+    check(text, rest=[-1], sizes=[{"N": 2}, {"N": 0}][: 1 if IS_OLDEST_RUNTIME else 2])

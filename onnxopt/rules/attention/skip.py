@@ -10,6 +10,8 @@ from onnxopt.graph.nodes import given_inputs, kind
 from onnxopt.graph.values import FLOAT, dims, is_constant, is_pinned, only_reader, rank, readers
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 
+_SUMS = frozenset({"Add", "Sum"})
+
 
 @rule(op(ROOTS | NORMS, name="core"), stage=Stage.CHOICE)
 @reorders()
@@ -17,7 +19,9 @@ def skip_norm(g: Builder, core: Node) -> Outcome:
     """norm(x + b + skip) = SkipLayerNormalization(x, skip, bias=b), and likewise for an RMS norm."""
     for norm in norms_at(core):
         add, count = norm.x.producer(), rank(norm.x)
-        if add is None or kind(add) != "Add" or norm.x.dtype != FLOAT or count not in (2, 3):
+        if add is None or kind(add) not in _SUMS or len(add.inputs) != 2:
+            continue
+        if norm.x.dtype != FLOAT or count not in (2, 3):
             continue
         if norm.axes != (count - 1,) or (parameters := norm.parameters(norm.axes)) is None:
             continue
@@ -48,7 +52,7 @@ def skip_norm(g: Builder, core: Node) -> Outcome:
     return None
 
 
-@rule(op("Add", name="add"), stage=Stage.FUSE)
+@rule(op(_SUMS, name="add"), stage=Stage.FUSE)
 def unfused_skip(g: Builder, add: Node) -> Outcome:
     """(x + b) + skip = Sum(x, b, skip), before a LayerNormalization.
 
@@ -56,24 +60,30 @@ def unfused_skip(g: Builder, add: Node) -> Outcome:
     fuses an Add into SkipLayerNormalization at load. That kernel can be several times slower than the ops
     that it stands for. The runtime leaves a Sum alone, and `skip_norm` has fused what measured faster.
     """
-    return _as_sum(g, add)
+    return _as_sum(g, add, takes_bias=True)
 
 
 @rule(op("Add", name="add"), stage=Stage.RESTRUCTURE)
 def skip_as_sum(g: Builder, add: Node) -> Outcome:
-    """(x + b) + skip = Sum(x, b, skip), before a LayerNormalization, for the portable target in float32."""
-    is_wanted = not g.target.runs(Stage.FUSE) and g.options.precision_spec.is_exact
-    return _as_sum(g, add) if is_wanted else None
+    """x + skip = Sum(x, skip), before a LayerNormalization in float32, as `unfused_skip` explains.
+
+    It comes before the choices, so that they are timed against the form that will run. For the portable
+    target, the Sum also takes in a bias.
+    """
+    is_exact = g.options.precision_spec.is_exact
+    return _as_sum(g, add, takes_bias=not g.target.runs(Stage.FUSE)) if is_exact else None
 
 
-def _as_sum(g: Builder, add: Node) -> Outcome:
+def _as_sum(g: Builder, add: Node, *, takes_bias: bool) -> Outcome:
     result, terms = add.outputs[0], given_inputs(add)
     if g.opset < 8 or result.dtype != FLOAT or any(rank(term) != 3 or is_constant(term) for term in terms):
         return None
-    if not any(map(_starts_layer_norm, readers(result))):
+    if len(terms) != 2 or not any(map(_starts_layer_norm, readers(result))):
         return None
-    x, skip, biased = _terms(add)
-    return g.replace(g.op("Sum", *(sorted(biased.add.inputs, key=is_constant) if biased else [x]), skip))
+    _, skip, biased = _terms(add)
+    if biased and takes_bias:
+        return g.replace(g.op("Sum", *sorted(biased.add.inputs, key=is_constant), skip))
+    return g.replace(g.op("Sum", *terms)) if kind(add) == "Add" else None
 
 
 def _starts_layer_norm(node: Node) -> bool:

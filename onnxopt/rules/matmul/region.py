@@ -18,7 +18,7 @@ from onnxopt.graph.values import FLOAT, is_constant, rank, readers, size, static
 
 TO_IMAGE = to_channels_first(4)
 TO_ROWS = inverse(TO_IMAGE)
-_ARITHMETIC = frozenset({"Add", "Div", "Mul", "Pow", "Sub"})
+_ARITHMETIC = frozenset({"Add", "Div", "Mul", "Pow", "Sub", "Sum"})
 _MOST_NODES = 256
 
 
