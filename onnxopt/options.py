@@ -15,7 +15,7 @@ StrPath: TypeAlias = str | os.PathLike[str]
 # By input: one shape, or several for a workload of several sizes.
 GivenShapes: TypeAlias = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
 TargetName: TypeAlias = Literal["ort-cpu", "portable"]
-PrecisionName: TypeAlias = Literal["fp32", "fp16", "fp16-weights", "int8"]
+PrecisionName: TypeAlias = Literal["fp32", "fp16", "fp16-weights", "int8", "int4"]
 IoPrecision: TypeAlias = Literal["keep", "fp16"]
 IoLayout: TypeAlias = Literal["keep", "nchw"]
 
@@ -80,7 +80,8 @@ class Options:
             ("--max-error", self.max_error is not None, "a --precision below fp32", not precision.is_exact),
             ("--keep-fp32", self.keep_fp32, "a --precision below fp32", not precision.is_exact),
             ("--require-fp16", self.require_fp16, "--precision fp16", precision.stores_fp16),
-            ("--metric", self.metric is not None, "--precision int8", precision.is_quantized),
+            ("--precision int4", precision.has_int4, "--target ort-cpu", self.target_spec.allows_runtime_ops),
+            ("--metric", self.metric is not None, "--precision int8 or int4", precision.is_quantized),
             (
                 "--provider",
                 self.provider != CPU_PROVIDER,

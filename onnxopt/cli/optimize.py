@@ -64,7 +64,7 @@ _HEADINGS = {
     "--tune",
     type=float,
     metavar="SECONDS",
-    help="Time allowed for measured choices; 0 for none.  [default: 30; for int8, 120]",
+    help="Time allowed for measured choices; 0 for none.  [default: 30; for int8 and int4, 120]",
 )
 @click.option(
     "--plan",
@@ -129,12 +129,12 @@ _HEADINGS = {
     "--max-error",
     type=float,
     metavar="E",
-    help="Relative L2 error allowed on each output.  [default: fp16 0.01, int8 0.05]",
+    help="Relative L2 error allowed on each output.  [default: fp16 0.01, int8 0.05, int4 0.3]",
 )
 @click.option(
     "--metric",
     metavar="NAME",
-    help="What --max-error bounds in int8: top1, cosine, kl, iou or MODULE:FUNCTION.",
+    help="What --max-error bounds in int8 and int4: top1, cosine, kl, iou or MODULE:FUNCTION.",
 )
 @click.option(
     "--io-precision",

@@ -96,6 +96,7 @@ class Pipeline:
             driver.run(Stage.FINISH)
         if not target.allows_runtime_ops:
             account_for_leftovers(model, driver.journal)
+        self.converter.finish(driver)
         if limit is None:
             self._carried_out = plan
             if self._stored is not None:

@@ -43,3 +43,5 @@ OWNER = Mark[Node]("owner")
 MISFIT = Mark[bool]("misfit")
 # Of a new node: the one that it takes its name from.
 LIKE = Mark[Node]("like")
+# Of a new constant: it goes into the main graph, so that patches in other branches can read it too.
+SHARED = Mark[bool]("shared")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx_ir import Node, Value
 
 from onnxopt.graph.edits import remove, replace_output, set_input
-from onnxopt.graph.marks import KEPT, LIKE
+from onnxopt.graph.marks import KEPT, LIKE, SHARED
 from onnxopt.graph.model import Model, defined_in
 from onnxopt.graph.nodes import nested, subgraphs, upstream
 from onnxopt.graph.shapes.inference import infer
@@ -41,7 +41,7 @@ def apply(model: Model, patch: Patch, removed: Removal, anchor: Node | None) -> 
     _name_new(model, added, parts, dead)
     for value in constants:
         value.name = value.name or model.value_names.claim("constant")
-        graph.register_initializer(value)
+        (model.graph if SHARED.get(value) else graph).register_initializer(value)
     _name_bodies(model, added, removed.nodes)
     for node in nested(added):
         model.ir.opset_imports.setdefault(node.domain, node.version or 1)

@@ -26,6 +26,9 @@ class Converter:
         """Narrow the numbers of the driver's model through patches, and return what was narrowed."""
         return Plan()
 
+    def finish(self, driver: Driver) -> None:
+        """Change how the weights are stored, once no other rule will look at them."""
+
     def check(self, file: Source, model: Model) -> Verdict:
         """Judge a finished model against the original."""
         return self.job.reference.check(file, model, Tolerance())

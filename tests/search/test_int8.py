@@ -12,13 +12,20 @@ from onnxopt.runtime.timer import Timer
 from onnxopt.search.choices.search import ChoiceSearch
 from onnxopt.search.deadline import Deadline
 from onnxopt.search.int8 import search
-from onnxopt.search.int8.costs import Costs
 from onnxopt.search.int8.unit import Form
 from tests import kit
 from tests.kit import FakeTimer, feed_for, model, rewrite, run, weights
 from tests.search.networks import long_kernels, mlp, residual, samples
 
 INT8_OPS = (b"MatMulIntegerToFloat", b"MatMulNBits", b"QLinearConv", b"DequantizeLinear")
+DENSE_FORMS = [
+    Form.PER_TENSOR,
+    Form.SMOOTHED,
+    Form.PER_TOKEN,
+    Form.ROTATED,
+    Form.ROTATED_PER_TOKEN,
+    Form.BLOCKS,
+]
 
 
 def timer(share=0.5):
@@ -52,21 +59,7 @@ def forms(after):
     return {name: finding.data["form"] for name, finding in said(after, "int8 layer").items()}
 
 
-@pytest.fixture
-def only(monkeypatch):
-    """Make one form the only one that gains."""
-
-    def allow(form):
-        monkeypatch.setattr(
-            search,
-            "estimated_costs",
-            lambda found: Costs(found, {unit: {form: 1.0} for unit in found.units}, 0),
-        )
-
-    return allow
-
-
-@pytest.mark.parametrize("form", [form for form in Form if form is not Form.STATIC])
+@pytest.mark.parametrize("form", DENSE_FORMS)
 @pytest.mark.parametrize("opset", [11, 18])
 def test_each_dynamic_form(only, form, opset):
     only(form)
@@ -368,11 +361,6 @@ def test_an_old_opset_names_the_way_out():
         ("(float[4,96] x) => (float[4,96] y) { y = Gemm(x, w, c) }", {"c": weights(4, 96)}, {}, "row to row"),
         ("(float[T,96] x) => (float[T,96] y) { l = Log(x) y = MatMul(l, w) }", {}, {}, "not finite"),
         ("(float[N,8,T] x) => (float[N,8,U] y) { y = ConvTranspose(x, w) }", {"w": weights(8, 8, 3)}, {}, "no int8 kernel"),
-        (
-            """(float[T,96] x, bool c) => (float[T,96] y) { y = If(c) <then_branch = a () => (float[T,96] p) { p = MatMul(x, w) },
-               else_branch = b () => (float[T,96] q) { q = Neg(x) }> }""",
-            {}, {}, "inside an If",
-        ),
     ],
 )  # fmt: skip
 def test_layers_that_stay_in_fp32_say_why(text, constants, options, words):

@@ -58,6 +58,13 @@ def by_runtime_definition(node: Node) -> list[Inferred]:
         case "EmbedLayerNormalization" if shape and (table := input_at(node, 2)) is not None:
             embedded = (table.type, [*shape, _last(dims(table))])
             return [embedded, (ir.TensorType(ir.DataType.INT32), shape[:1]), embedded]
+        case "DynamicQuantizeLSTM" if shape and len(shape) == 3:
+            state = [
+                2 if operand(node, "direction") == "bidirectional" else 1,
+                shape[1],
+                operand(node, "hidden_size"),
+            ]
+            return [(x.type, [shape[0], *state]), (x.type, state), (x.type, state)]
         case "Attention":
             widths, packed = operand(node, "qkv_hidden_sizes"), _last(dims(second))
             return [(x.type, _with_last(shape, widths[-1] if widths else packed and quotient(packed, 3)))]

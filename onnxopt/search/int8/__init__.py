@@ -1,4 +1,4 @@
-"""int8, layer by layer, inside an error budget that is measured on the user's samples."""
+"""int8 and int4, layer by layer, inside an error budget that is measured on the user's samples."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from onnxopt.check.reference import Verdict
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
+from onnxopt.graph.nodes import given_inputs
+from onnxopt.graph.values import name_of
 from onnxopt.inputs.samples import HOW_TO_SAVE
 from onnxopt.job import Job
 from onnxopt.rewrite import Stage
@@ -19,14 +21,16 @@ from onnxopt.runtime.process import RunFailed
 from onnxopt.search.choices.tuner import TUNER_SHARE, Tuner
 from onnxopt.search.converter import Converter, over_budget
 from onnxopt.search.int8.conv import Conv
-from onnxopt.search.int8.findings import describe, headline, on_measures, withdrawn
+from onnxopt.search.int8.findings import describe, headline, on_measures, on_storage, on_unreached, withdrawn
 from onnxopt.search.int8.judge import RELATIVE, Judge
 from onnxopt.search.int8.metrics import load_metric
 from onnxopt.search.int8.params import PER_CHANNEL_OPSET
 from onnxopt.search.int8.quantizable import Quantizable, carried_out, find_quantizable
 from onnxopt.search.int8.search import Int8Search, Point
 from onnxopt.search.int8.split import SampleSplit
-from onnxopt.search.int8.unit import Assignment, forms_by_layer
+from onnxopt.search.int8.storage import Storage, choose_storage, storage_rule
+from onnxopt.search.int8.unit import Assignment
+from onnxopt.search.int8.widening import has_half_layers, widen, widen_weights
 from onnxopt.search.kept import requested
 from onnxopt.search.plan import Plan
 from onnxopt.search.variants import VariantBuilder
@@ -50,13 +54,18 @@ class Int8(Converter):
         super().__init__(job)
         if not job.options.samples:
             raise BadInput(
-                f"--precision int8 needs real inputs to calibrate on and to judge by. {HOW_TO_SAVE} "
+                f"--precision {job.options.precision} needs real inputs to calibrate on and to judge by. "
+                f"{HOW_TO_SAVE} "
                 "Put 8 or more in a folder, and give that to --sample."
             )
         self._tuner, self._stored = tuner, None if stored is None else stored.int8
         self._metric = load_metric(job.options.metric)
         # By the rewrites that came before: with one of them denied, the layers may be others.
         self._outcomes: dict[tuple[str, ...], _Outcome] = {}
+        self._storages: dict[tuple[str, ...], Storage | None] = {}
+        # Whether the model came in fp16, and the weights of the layers that no sample has run.
+        self._was_half = False
+        self._unmeasured: set[str] = set()
 
     @functools.cached_property
     def _split(self) -> SampleSplit:
@@ -69,8 +78,12 @@ class Int8(Converter):
         return Judge(self.job, self._split, self._metric)
 
     def convert(self, driver: Driver) -> Plan:
-        history = tuple(rewrite.id for rewrite in driver.journal.rewrites)
-        if driver.limit is not None and len(history) >= driver.limit:
+        if has_half_layers(driver.model):
+            self._was_half = True
+            driver.run_rules([widen_weights])
+            driver.run_rules([widen])
+            driver.run(*filter(self.job.options.target_spec.runs, (Stage.SIMPLIFY, Stage.RUNTIME)))
+        if (history := _history(driver)) is None:
             return Plan(int8={})
         if history not in self._outcomes:
             self._outcomes[history] = self._decide(driver)
@@ -80,7 +93,21 @@ class Int8(Converter):
         driver.run(Stage.SIMPLIFY)  # An fp32 layer takes in the Mul of the equalized one beside it.
         for finding in (*outcome.findings, *withdrawn(outcome.assignment, done)):
             driver.journal.tell(finding)
-        return Plan(int8=forms_by_layer(done))
+        return Plan(int8=done)
+
+    def finish(self, driver: Driver) -> None:
+        """Store narrowly what is left in fp32. It comes last, as every other rule wants plain weights."""
+        if (history := _history(driver)) is None:
+            return
+        if history not in self._storages:
+            kept = requested(self.job.options.keep_fp32, driver.model, driver.journal) | self._unmeasured
+            self._storages[history] = choose_storage(
+                self.job, driver, self._judge, kept, was_half=self._was_half
+            )
+        if (storage := self._storages[history]) is not None:
+            driver.run_rules([storage_rule(storage.types)])
+            if len(driver.journal.rewrites) > len(history):
+                driver.journal.tell(on_storage(storage, self.job.options))
 
     def _decide(self, driver: Driver) -> _Outcome:
         job, options, model = self.job, self.job.options, driver.model
@@ -91,9 +118,9 @@ class Int8(Converter):
             )
         split, deadline = self._split, self._tuner.deadline
         keep = requested(options.keep_fp32, model, driver.journal)
-        job.progress("int8: calibrating")
         variants = VariantBuilder(job, driver)
         found = find_quantizable(job, variants.copy(), variants.file, split, keep)
+        self._unmeasured |= {name_of(value) for node in found.unreached for value in given_inputs(node)}
         # A Conv in int8 must beat its tuned form, so those choices come first. Others suit the result better
         # if they are made for it.
         if any(isinstance(unit, Conv) for unit in found.units):
@@ -105,7 +132,8 @@ class Int8(Converter):
         findings = list(describe(found, search, best, options))
         if best is not None and split.warning is not None:
             findings.append(headline("evidence", split.warning))
-        findings += on_measures(self._judge, best and best.score, options)
+        findings += on_measures(self._judge, None if best is None else best.score, options)
+        findings += on_unreached(found)
         if not options.target_spec.allows_runtime_ops and model.opset < PER_CHANNEL_OPSET:
             text = f"Each weight has a single scale. --opset {PER_CHANNEL_OPSET} allows one for each channel."
             findings.append(headline("opset", text))
@@ -122,7 +150,8 @@ class Int8(Converter):
 
     def check(self, file: Source, model: Model) -> Verdict:
         """Judge on the samples. Generated inputs are out of range, and only show that it runs."""
-        if not any(outcome.assignment for outcome in self._outcomes.values()):
+        is_quantized = any(outcome.assignment for outcome in self._outcomes.values())
+        if not (is_quantized or self._was_half or any(self._storages.values())):
             return super().check(file, model)
         trials, budget = self._split.held_out, self.job.options.error_budget
         generated = [trial for trial in self.job.reference.trials if not trial.is_real]
@@ -143,3 +172,9 @@ class Int8(Converter):
         return Verdict(
             score.worst_held_out, notes=(f"The error ({measure}) is measured on {basis}.",), trials=trials
         )
+
+
+def _history(driver: Driver) -> tuple[str, ...] | None:
+    """The ids of the rewrites so far. None if the driver may make no more, as in a bisection."""
+    history = tuple(rewrite.id for rewrite in driver.journal.rewrites)
+    return None if driver.limit is not None and len(history) >= driver.limit else history

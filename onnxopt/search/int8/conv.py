@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.layer import Layer
-from onnxopt.graph.nodes import kind
+from onnxopt.graph.nodes import first_input, kind, operand
+from onnxopt.graph.partition import Partition
 from onnxopt.graph.values import Array
 from onnxopt.rewrite import Builder
 from onnxopt.search.int8.calibration import ActivationStats, Calibration
-from onnxopt.search.int8.params import Encoding, stored_as
+from onnxopt.search.int8.channels_last import sinks, sources
+from onnxopt.search.int8.dense import Dense
+from onnxopt.search.int8.params import Encoding, QuantParams, stored_as
 from onnxopt.search.int8.regions import RegionOp
 from onnxopt.search.int8.rounding import Rounded, round_weights
-from onnxopt.search.int8.unit import Form, Unit, some
+from onnxopt.search.int8.unit import Form, Inlet, ModelCopy, Unit, mean_square, some
 
 # The accumulator has 32 bits, and the products need their share.
 _LARGEST_BIAS = 2.0**30
@@ -56,36 +60,23 @@ def input_noise(layer: Layer, patches: Array, encoding: Encoding) -> float:
     return float(error.var(1).mean())
 
 
-class Conv(Unit):
-    """One Conv, which reads and writes integers."""
-
-    forms = (Form.STATIC,)
+class StaticConv:
+    """A Conv that reads and writes integers, in the encodings of one static scheme."""
 
     def __init__(
         self, layer: Layer, calibration: Calibration, encodings: Mapping[Value, Encoding], per_channel: bool
     ) -> None:
-        super().__init__([layer], calibration.activations[layer.x, 1])
-        op = RegionOp.at(layer.node)
-        self._patches, self._per_channel = calibration.patches[layer], per_channel
-        self._input, self._output = encodings[layer.x], encodings[op.result]
-        self._made = calibration.activations[op.result, 1]
-        results = self._made.rows
-        # Noise goes in before the Relu, which lets only a share of it through.
-        open_share = max(np.count_nonzero(results) / results.size, 0.05)
-        own = output_noise(self._made, self._output) / open_share
-        self._noise = input_noise(layer, self._patches, self._input) + own
-        self.power = float(np.square(results).mean()) / open_share
-
-    def noise(self, form: Form) -> float:
-        return self._noise
-
-    def result_shape(self, layer: Layer, sample: int) -> tuple[int, ...]:
-        return self._made.shapes[sample]
+        result = RegionOp.at(layer.node).result
+        self._layer, self._patches, self._per_channel = layer, calibration.patches[layer], per_channel
+        self._input, self._output = encodings[layer.x], encodings[result]
+        made = calibration.activations[result, 1]
+        own = output_noise(made, self._output) / _open_share(made)
+        self.noise = input_noise(layer, self._patches, self._input) + own
 
     @functools.cached_property
     def _numbers(self) -> tuple[Array, Array, Array]:
         """The weights in their stored shape, their scales, and the bias with their mean error taken out."""
-        layer = self.layers[0]
+        layer = self._layer
         weights, rows = _as_matrices(layer, self._patches, self._input.divisors)
         divisors = np.broadcast_to(self._output.divisors, layer.out_channels)
         weights, bias = weights / divisors.reshape(layer.groups, -1, 1), layer.bias() / divisors
@@ -102,16 +93,68 @@ class Conv(Unit):
             np.rint(bias / scale / self._input.params.scale).astype(np.int32),
         )
 
-    def build(self, g: Builder, layers: Sequence[Layer], form: Form) -> dict[Value, Value]:
-        (layer,), (weights, scale, bias) = layers, self._numbers
-        before, after, x = self._input.params, self._output.params, self._input.encode(g, layers[0].x)
+    def build(self, g: Builder, node: Node) -> dict[Value, Value]:
+        """The replacement for the Conv's counterpart in some copy of the model."""
+        weights, scale, bias = self._numbers
+        before, after, x = self._input.params, self._output.params, self._input.encode(g, first_input(node))
         if g.has("QLinearConv"):
             stored = (weights, scale, np.zeros(len(scale), np.int8))
-            y = g.op("QLinearConv", x, *before.operands, *stored, *after.operands, bias, like=layer.node)
+            y = g.op("QLinearConv", x, *before.operands, *stored, *after.operands, bias, like=node)
         else:
             w, b = stored_as(g, weights, scale, 0), stored_as(g, bias, scale * np.float32(before.scale), 0)
-            y = after.quantize(g, g.op("Conv", before.dequantize(g, x), w, b, like=layer.node))
-        return {RegionOp.at(layer.node).result: self._output.decode(g, y)}
+            y = after.quantize(g, g.op("Conv", before.dequantize(g, x), w, b, like=node))
+        return {RegionOp.at(node).result: self._output.decode(g, y)}
+
+
+class Conv(Unit):
+    """One Conv. It has the static forms, and a wide 1x1 Conv also has those of a `dense` layer."""
+
+    def __init__(
+        self, layer: Layer, calibration: Calibration, static: Mapping[Form, StaticConv], dense: Dense | None
+    ) -> None:
+        super().__init__([[layer.node]])
+        self._static, self._dense = static, dense
+        self.forms = [*static, *(dense.forms if dense else ())]
+        seen, made = (calibration.activations[value, 1] for value in RegionOp.at(layer.node).values)
+        self.power = mean_square(made.rows) / _open_share(made)
+        self.inlets = [Inlet(layer.node, made.shapes, layer.out_axis)]
+        self.shapes = {
+            layer.x: seen.timed_shape,
+            layer.weight: layer.stored_shape,
+            layer.node.outputs[0]: made.timed_shape,
+        }
+        self.input_size, self.result_size = math.prod(seen.timed_shape), math.prod(made.timed_shape)
+        self.weights_before = self.weights_after = math.prod(layer.stored_shape)
+        self.sources, self.sinks = (
+            (sources(layer.node), sinks(layer.node)) if dense else (frozenset(), frozenset())
+        )
+
+    def noise(self, form: Form) -> float:
+        return self._static[form].noise if form.is_static or self._dense is None else self._dense.noise(form)
+
+    def build(self, g: Builder, copy: ModelCopy, group: int, form: Form) -> dict[Value, Value]:
+        if form.is_static or self._dense is None:
+            return self._static[form].build(g, copy.node(self.nodes[0]))
+        return self._dense.build(g, copy, group, form)
+
+
+def dense_regions(convs: Sequence[Conv]) -> Iterator[tuple[list[Conv], int]]:
+    """These Convs, run as dense layers, in groups that stay channels-last; and the elements at the edges."""
+    nodes, sets = {conv.nodes[0] for conv in convs}, Partition[Node | None]()
+    for conv in convs:
+        for source in conv.sources & nodes:
+            sets.join(source, conv.nodes[0])
+    groups: dict[Node | None, list[Conv]] = {}
+    for conv in convs:
+        groups.setdefault(sets.leader(conv.nodes[0]), []).append(conv)
+    for group in groups.values():
+        entering = sum(conv.input_size for conv in group if not conv.sources <= nodes)
+        yield group, entering + sum(conv.result_size for conv in group if not conv.sinks <= nodes)
+
+
+def _open_share(made: ActivationStats) -> float:
+    """The share of a Conv's results that its Relu lets through. Noise goes in before that."""
+    return max(np.count_nonzero(rows := made.rows) / rows.size, 0.05)
 
 
 def _stored(layer: Layer, rounded: Rounded) -> Array:
@@ -131,9 +174,25 @@ def quantize_passthrough(
 
     A runtime fuses the three, and computes on the integers.
     """
-    op = RegionOp.at(node)
-    rounded = [
-        each.params.dequantize(g, each.encode(g, x)) for each, x in zip(inputs, op.inputs, strict=True)
-    ]
-    result = g.op(kind(node), *rounded, *node.inputs[len(rounded) :], like=node)
-    return {op.result: output.decode(g, output.params.quantize(g, result))}
+    op, params = RegionOp.at(node), inputs[0].params
+    integers = [each.encode(g, x) for each, x in zip(inputs, op.inputs, strict=True)]
+    rounded = [each.params.dequantize(g, q) for each, q in zip(inputs, integers, strict=True)]
+    if kind(node) == "HardSigmoid":
+        results = [_line(g, integers[0], params, operand(node, "alpha"), operand(node, "beta"))]
+    elif kind(node) == "HardSwish":
+        unit = QuantParams.spanning(0, 1)
+        gate = unit.quantize(g, _line(g, integers[0], params, 1 / 6, 0.5))
+        results = [g.op("Mul", rounded[0], unit.dequantize(g, gate))]
+    else:
+        results = list(g.node(kind(node), *rounded, *node.inputs[len(rounded) :], like=node).outputs)
+    return {
+        RegionOp.at(node, index).result: output.decode(g, output.params.quantize(g, result))
+        for index, result in enumerate(results)
+    }
+
+
+def _line(g: Builder, integers: Value, params: QuantParams, slope: float, shift: float) -> Value:
+    """slope · x + shift, as an Add of integers. Quantizing it into [0, 1] then makes it a HardSigmoid."""
+    scaled = QuantParams(slope * params.scale, params.zero).dequantize(g, integers)
+    step = g.constant(np.array(1 + np.sign(shift), np.uint8))
+    return g.op("Add", scaled, QuantParams(abs(shift) or 1, 1).dequantize(g, step))

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-from onnx_ir import Value
+from onnx_ir import Node, Value
 
 from onnxopt.analysis.work import MOVE, multiply_adds, work
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import kind, upstream
-from onnxopt.graph.values import readers
+from onnxopt.graph.nodes import input_at, upstream
+from onnxopt.graph.values import graph_of
 from onnxopt.job import Job
+from onnxopt.precision import Precision
 from onnxopt.rewrite import Builder
 from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.process import RunFailed
 from onnxopt.runtime.timer import Entrant, Timer, region_entrant
-from onnxopt.search.int8.conv import Conv
+from onnxopt.search.int8.conv import Conv, dense_regions
 from onnxopt.search.int8.quantizable import Quantizable
 from onnxopt.search.int8.smoothing import FOLDED
-from onnxopt.search.int8.unit import Assignment, Form, Unit
+from onnxopt.search.int8.table import Table
+from onnxopt.search.int8.unit import Assignment, Form, ModelCopy, Unit
 from onnxopt.search.plan import ORIGINAL, Decision
 
 # Where nothing may be timed, a typical core stands in: what int8 saves on a multiply-add, and what it
@@ -42,6 +43,11 @@ _PASSES = {
     Form.ROTATED_PER_TOKEN: 3.25,
     Form.STATIC: 0.75,
 }
+# Up to this many rows, reading the weights takes the time. With more, a block-wise kernel saves only a share
+# of what the others do.
+_FEW_ROWS, _BLOCKWISE_SHARE = 4, 0.4
+# What a change of layout alone costs, as a share of one that also quantizes.
+_LAYOUT_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -49,45 +55,91 @@ class Costs:
     """The milliseconds that each form of each unit saves, and those that converting an element costs."""
 
     quantizable: Quantizable
-    # A Conv's is that of its kernel alone: the conversions belong to the edges of its region.
+    # A Conv's is that of its kernel alone: the changes of layout belong to the edges of its region.
     gains: Mapping[Unit, Mapping[Form, float]]
     per_element: float
+    # The part of each gain that stands for a smaller file.
+    credits: Mapping[Unit, Mapping[Form, float]] = field(default_factory=dict)
 
     def pruned(self, assignment: Assignment) -> tuple[Assignment, float]:
         """The assignment without the regions whose edges cost more than they gain, and what it saves."""
-        convs = {unit.layers[0].node: unit for unit in assignment if isinstance(unit, Conv)}
-        kept = dict(assignment)
-        edges = 0.0
-        for region in self.quantizable.regions.of(convs) if convs else ():
-            units = [convs[op.node] for op in region.ops if op.is_conv]
-            cost = self.per_element * sum(self.quantizable.sizes[value] for value in region.edges)
-            if sum(self.gains[unit][Form.STATIC] for unit in units) > cost:
+        kept, edges = dict(assignment), 0.0
+        for units, cost in self._regions(assignment):
+            if sum(self.gains[unit][assignment[unit]] for unit in units) > cost:
                 edges += cost
             else:
                 kept = {unit: form for unit, form in kept.items() if unit not in units}
         return kept, sum(self.gains[unit][form] for unit, form in kept.items()) - edges
 
+    def _regions(self, assignment: Assignment) -> Iterator[tuple[Collection[Unit], float]]:
+        """The Convs that keep their channels last together, and the cost of their edges."""
+        convs = {unit: form for unit, form in assignment.items() if isinstance(unit, Conv)}
+        for form, scheme in self.quantizable.schemes.items():
+            static = {unit.nodes[0]: unit for unit, chosen in convs.items() if chosen is form}
+            for region in scheme.regions.of(static) if static else ():
+                elements = sum(self.quantizable.sizes[value] for value in region.edges)
+                yield [static[op.node] for op in region.ops if op.is_conv], self.per_element * elements
+        for units, elements in dense_regions([unit for unit, form in convs.items() if not form.is_static]):
+            yield units, _LAYOUT_SHARE * self.per_element * elements
+
+    def saved_milliseconds(self, unit: Unit, form: Form) -> float | None:
+        """The time that a form saves, without its credit. None if it could not be timed."""
+        return self.gains[unit][form] - self.credits[unit][form] if form in self.gains[unit] else None
+
+    def counting_size(self, precision: Precision) -> Costs:
+        """The costs with a credit for the bytes that each form saves."""
+        units = self.quantizable.units
+        milliseconds = estimated_milliseconds(units)
+        credits = {
+            unit: {
+                form: milliseconds * size_merit(self.quantizable, {unit: form}, precision)
+                for form in self.gains[unit]
+            }
+            for unit in units
+        }
+        gains = {u: {form: gain + credits[u][form] for form, gain in self.gains[u].items()} for u in units}
+        return replace(self, gains=gains, credits=credits)
+
+
+def size_merit(quantizable: Quantizable, assignment: Assignment, precision: Precision) -> float:
+    """The share of the fp32 model's time that the smaller file is worth.
+
+    In int8 only tables count, since any other weight can be stored narrowly without being quantized.
+    """
+    counted = (unit for unit in assignment if unit.holds_table or precision.has_int4)
+    saved = sum(unit.saved_bytes(assignment[unit]) for unit in counted)
+    return precision.worth_of_size * saved / quantizable.stored_bytes
+
 
 def estimated_milliseconds(units: Sequence[Unit]) -> float:
     """The time that a typical core takes to run the units in fp32."""
-    weights = sum(math.prod(layer.stored_shape) for unit in units for layer in unit.layers)
-    running = sum(work((layer.node for layer in unit.layers), unit.shape_of) for unit in units)
+    weights = sum(unit.weights_after for unit in units if not isinstance(unit, Table))
+    running = sum(unit.repeats * work(unit.groups[0], unit.shapes.__getitem__) for unit in units)
     return _PER_WORK * (running + MOVE * weights)
 
 
 def estimated_costs(quantizable: Quantizable) -> Costs:
     """The costs by operation counts, which are the same on every machine."""
-
-    def gain(unit: Unit, form: Form) -> float:
-        results = sum(math.prod(unit.result_shape(layer, 0)) for layer in unit.layers)
-        products = sum(multiply_adds(layer.node, unit.shape_of) for layer in unit.layers)
-        saved = (products - _IDLE_TERMS * results) * _PER_PRODUCT - form.is_per_token * results * _PER_ELEMENT
-        return saved if isinstance(unit, Conv) else saved - _PASSES[form] * _PER_ELEMENT * _input_size(unit)
-
-    gains = {
-        unit: {form: gain(unit, form) for form in unit.forms if form in _PASSES} for unit in quantizable.units
-    }
+    gains = {unit: {form: _estimated_gain(unit, form) for form in unit.forms} for unit in quantizable.units}
     return Costs(quantizable, gains, _PER_ELEMENT)
+
+
+def _estimated_gain(unit: Unit, form: Form) -> float:
+    inputs = math.prod(unit.input_shape)
+    if isinstance(
+        unit, Table
+    ):  # Its credit is for the whole table, so the few rows that it converts are free.
+        return 0.0
+    results = sum(math.prod(unit.shapes[node.outputs[0]]) for node in unit.groups[0])
+    products = sum(multiply_adds(node, unit.shapes.__getitem__) for node in unit.groups[0])
+    saved = (products - _IDLE_TERMS * results) * _PER_PRODUCT
+    if form.is_blockwise and inputs > _FEW_ROWS * unit.input_shape[-1]:
+        saved *= _BLOCKWISE_SHARE
+    if form.is_per_token:
+        saved -= results * _PER_ELEMENT
+    if not (isinstance(unit, Conv) and form.is_static):
+        saved -= _PASSES.get(form, _PASSES[Form.PER_TENSOR]) * _PER_ELEMENT * inputs
+    return unit.repeats * saved
 
 
 def measured_costs(job: Job, quantizable: Quantizable, choices: Sequence[Decision]) -> Costs:
@@ -95,16 +147,17 @@ def measured_costs(job: Job, quantizable: Quantizable, choices: Sequence[Decisio
     known: dict[Hashable, Mapping[Form, float]] = {}
     rates = []
     for unit in quantizable.units:
-        if (key := _timing_key(unit)) in known:
+        if (key := unit.timing_key) in known:
             continue
-        job.progress(f"int8: timing {unit.name}")
+        job.progress(f"{job.options.precision}: timing {unit.name}")
         try:
             if isinstance(unit, Conv):
-                gain, rate = _time_conv(job.timer, quantizable.driver, unit)
-                known[key] = {Form.STATIC: gain}
-                rates.append((_input_size(unit), rate))
+                known[key], rate = _time_conv(job.timer, quantizable.driver, unit)
+                rates.append((math.prod(unit.input_shape), rate))
+            elif isinstance(unit, Table):
+                known[key] = {form: _estimated_gain(unit, form) for form in unit.forms}
             else:
-                known[key] = _time_dense(job.timer, quantizable.driver, unit)
+                known[key] = _time_whole(job.timer, quantizable.driver, unit)
         except RunFailed:
             known[key] = {}
     # On a small tensor the cost of calling a kernel is all that shows.
@@ -113,59 +166,54 @@ def measured_costs(job: Job, quantizable: Quantizable, choices: Sequence[Decisio
     forgone = {
         each.node: max(0, each.milliseconds[ORIGINAL] - each.milliseconds[each.chosen])
         for each in reversed(choices)
-        if each.chosen is not None
+        if each.chosen is not None and {ORIGINAL, each.chosen} <= each.milliseconds.keys()
     }
     gains = {
-        unit: {form: gain - forgone.get(unit.name, 0) for form, gain in known[_timing_key(unit)].items()}
+        unit: {
+            form: unit.repeats * gain - forgone.get(unit.name, 0)
+            for form, gain in known[unit.timing_key].items()
+        }
         for unit in quantizable.units
     }
     return Costs(quantizable, gains, statistics.median(largest or [_PER_ELEMENT]))
 
 
-def _input_size(unit: Unit) -> int:
-    return math.prod(unit.seen.shapes[0])
-
-
-def _timing_key(unit: Unit) -> Hashable:
-    """A key that is equal for units that take the same time."""
-    x = unit.layers[0].x
-    layers = tuple((layer.stored_shape, unit.result_shape(layer, 0)) for layer in unit.layers)
-    surroundings = () if isinstance(unit, Conv) else (kind(x.producer()), len(readers(x)))
-    return unit.seen.shapes[0], layers, surroundings
-
-
-def _time_dense(timer: Timer, driver: Driver, unit: Unit) -> dict[Form, float]:
+def _time_whole(timer: Timer, driver: Driver, unit: Unit) -> dict[Form, float]:
+    """What each form saves, with all the nodes that it needs."""
     fp32, *others = timer.time_regions(_entrants(driver, unit, unit.forms), rounds=(5, 40))
     return {form: fp32.milliseconds - own.milliseconds for form, own in zip(unit.forms, others, strict=True)}
 
 
-def _time_conv(timer: Timer, driver: Driver, unit: Unit) -> tuple[float, float]:
-    """What the kernel saves, and what it costs to take an element from one side's layout to the other's."""
-    fp32, int8 = map(timer.profile, _entrants(driver, unit, [Form.STATIC]))
-    before, after = (sum(n.milliseconds for n in nodes if n.op.endswith("Conv")) for nodes in (fp32, int8))
-    around = sum(node.milliseconds for node in (*fp32, *int8)) - before - after
-    return before - after, around / max(
-        1, _input_size(unit) + math.prod(unit.result_shape(unit.layers[0], 0))
-    )
+def _time_conv(timer: Timer, driver: Driver, unit: Conv) -> tuple[dict[Form, float], float]:
+    """What each form saves but for its edges, and what it costs to take an element into a static region."""
+    dense = [form for form in unit.forms if not form.is_static]
+    fp32, static, *others = map(timer.profile, _entrants(driver, unit, [Form.STATIC, *dense]))
+    before, after = (sum(n.milliseconds for n in nodes if n.op.endswith("Conv")) for nodes in (fp32, static))
+    gains = {form: before - after for form in unit.forms if form.is_static}
+    for form, nodes in zip(dense, others, strict=True):
+        gains[form] = before - sum(node.milliseconds for node in nodes if node.op != "Transpose")
+    around = sum(node.milliseconds for node in (*fp32, *static)) - before - after
+    return gains, around / max(1, unit.input_size + unit.result_size)
 
 
 def _entrants(driver: Driver, unit: Unit, forms: Sequence[Form]) -> list[Entrant]:
-    """The unit cut out, in fp32 and then in each form."""
-    g = Builder(driver.context, driver.model.graph, None)
+    """The unit's first group cut out, in fp32 and then in each form."""
+    g = Builder(driver.context, graph_of(unit.nodes[0]), None)
     try:
-        patches = [unit.build_for_timing(g, form) for form in forms]
-        own = {layer.node for layer in unit.layers}
-        own |= {node for value in patches[0] if (node := value.producer())}
+        copy = ModelCopy(driver.model)
+        patches = [unit.build_for_timing(g, copy, form) for form in forms]
+        # A weight may come through a Transpose, and a bias through an Add.
+        weights = (input_at(node, 1) for node in unit.groups[0])
+        own = {*unit.groups[0], *(value.producer() for value in (*weights, *patches[0]) if value is not None)}
         sides = [list(patches[0]), *(list(patch.values()) for patch in patches)]
         return [_entrant(driver.model, unit, results, own) for results in sides]
     finally:
         g.release()
 
 
-def _entrant(model: Model, unit: Unit, results: Sequence[Value], own: Collection[object]) -> Entrant:
+def _entrant(model: Model, unit: Unit, results: Sequence[Value], own: Collection[Node | None]) -> Entrant:
     # A norm that has taken the smoothing in is there in fp32 too, so no side is timed with it.
     nodes = upstream(
         results, lambda node: node in own or (node.graph is None and not FOLDED.get(node.outputs[0]))
     )
-    data = np.random.default_rng(0).random(unit.seen.shapes[0], np.float32)
-    return region_entrant(model, nodes, results, lambda inputs: [data] * len(inputs))
+    return region_entrant(model, nodes, results, lambda inputs: list(map(unit.data_for_timing, inputs)))

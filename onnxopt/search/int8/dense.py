@@ -1,64 +1,121 @@
-"""MatMul and Gemm in int8."""
+"""Dense layers in int8 or int4: MatMul, Gemm, and 1x1 Conv with its channels last."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
-from onnx_ir import Value
+from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import as_affine
-from onnxopt.analysis.layer import Layer
-from onnxopt.graph.nodes import kind
-from onnxopt.graph.values import Array, only_reader, rank
+from onnxopt.graph.nodes import first_input, given_inputs, kind
+from onnxopt.graph.values import Array, is_pinned, only_reader, readers, size
 from onnxopt.rewrite import Builder
 from onnxopt.search.int8.calibration import ActivationStats
 from onnxopt.search.int8.equalization import Equalization
-from onnxopt.search.int8.params import QuantParams, stored_as
-from onnxopt.search.int8.rounding import Rounded, round_blocks, round_weights
+from onnxopt.search.int8.linear import Linear
+from onnxopt.search.int8.params import QuantParams
+from onnxopt.search.int8.products import product, quantized, token_steps
+from onnxopt.search.int8.rounding import round_blocks, round_weights
 from onnxopt.search.int8.smoothing import Smoothing, can_rotate
-from onnxopt.search.int8.unit import SOME, Form, Unit, some
+from onnxopt.search.int8.table import Tie
+from onnxopt.search.int8.unit import (
+    INT4_BLOCKS,
+    SOME,
+    Form,
+    Inlet,
+    ModelCopy,
+    Unit,
+    mean_square,
+    slices,
+    some,
+)
+from onnxopt.search.int8.weights import BlockWeights, ChannelWeights, block_size
 
-_PRODUCT = "com.microsoft.MatMulIntegerToFloat"
-_BLOCK = 128
 _UNSMOOTHED = (Form.PER_TENSOR, Form.BLOCKS)
 _STRENGTHS = (0.3, 0.5, 0.75)
 # Fitted to fewer rows, as in one step of decoding, a smoothing would only flatter its own estimate.
 _LEAST_ROWS = 16
-# Taking the channels' means out may cost a pass over the data, so it must cut the noise to this share.
+# Smoothing may cost a pass over the data. Where it is optional, it must cut the noise to this share.
 _WORTH_A_PASS = 0.8
 _TINY = 1e-12
 
+# A layer's weights, and what they add to its bias.
+_Numbers: TypeAlias = tuple[ChannelWeights | BlockWeights, Array]
+
+
+@dataclass(frozen=True)
+class Siblings:
+    """The layers of one graph that read the same value, and what calibration saw of that value."""
+
+    layers: Sequence[Linear]
+    seen: ActivationStats
+
 
 class Dense(Unit):
-    """The MatMuls and Gemms that read one value, and so share its quantization."""
+    """Dense layers that share an input or a weight, and with it their smoothing and their form.
+
+    A table that is tied to one of them belongs here too, and is looked up in that layer's integers.
+    """
 
     def __init__(
         self,
-        layers: Sequence[Layer],
-        seen: ActivationStats,
+        siblings: Sequence[Siblings],
         forms: Sequence[Form],
         headroom: float,
         per_channel: bool,
+        tie: Tie | None = None,
     ) -> None:
-        super().__init__(layers, seen)
-        self._headroom, self._per_channel = headroom, per_channel
+        self._siblings = sorted(siblings, key=lambda each: (not each.seen.is_timed, not each.seen.count))
+        groups = [[layer.node for layer in each.layers] for each in self._siblings]
+        super().__init__([*groups, *(tie.table.groups if tie else ())])
+        self._headroom, self._per_channel, self._tie = headroom, per_channel, tie
+        self._seen = ActivationStats.pooled([each.seen for each in self._siblings])
+        self._distinct = {layer.key: layer for each in siblings for layer in each.layers}
         # Only the forms that turn out to be faster are worked out.
         self._rounded, self._fitted = functools.cache(self._round), functools.cache(self._fit)
-        rows = seen.rows
+        rows = self._seen.rows
         self._mean, self._rows = rows.mean(0), some(rows)
         self._loudest = rows[np.argsort(np.abs(rows).max(1))[-SOME // 4 :]]
-        self._weights = some(np.concatenate([some(layer.matrix().T) for layer in layers]))
+        self._weights = some(np.concatenate([some(layer.matrix) for layer in self._distinct.values()]))
         self._results = self._rows @ self._weights.T
         self.power = self._mean_square(self._results)
-        self.forms = [form for form in forms if can_rotate(layers[0]) or not form.rotates]
+        rotates = all(can_rotate(each.layers[0].x, rows.shape[1]) for each in siblings)
+        self.forms = [form for form in forms if rotates or not form.rotates]
+        self._describe()
+
+    def _describe(self) -> None:
+        """Set what the search knows of any unit: its shapes, its inlets and its weights."""
+        layers, shape = self._siblings[0].layers, self._seen.timed_shape
+        self.shapes = {layers[0].x: shape}
+        for layer in layers:
+            self.shapes |= {given_inputs(layer.node)[1]: layer.matrix.shape}
+            self.shapes |= {layer.node.outputs[0]: layer.result_shape(shape)}
+        self.repeats = max(1, sum(each.seen.is_timed for each in self._siblings))
+        self.inlets = [
+            Inlet(layer.node, [shape and layer.result_shape(shape) for shape in each.seen.shapes])
+            for each in self._siblings
+            for layer in each.layers
+        ]
+        stored = {layer.weight for layer in self._distinct.values()}
+        self.weights_after = sum(layer.matrix.size for layer in self._distinct.values())
+        if (tie := self._tie) is not None:
+            gain = tie.table.power / max(self.power, _TINY)
+            self.inlets += [Inlet(each.node, each.shapes, gain=gain) for each in tie.table.inlets]
+            stored.add(tie.table.weight)
+            self.holds_table = True
+        self.weights_before = sum(size(weight) or 0 for weight in stored)
+
+    @property
+    def timing_key(self) -> Hashable:
+        x = first_input(self.nodes[0])
+        return super().timing_key, kind(x.producer()), len(readers(x))
 
     def noise(self, form: Form) -> float:
         return self._fitted(form)[0]
-
-    def result_shape(self, layer: Layer, sample: int) -> tuple[int, ...]:
-        return (*self.seen.shapes[sample][:-1], layer.out_channels)
 
     def _fit(self, form: Form) -> tuple[float, Smoothing]:
         """The best smoothing, and the noise that it leaves."""
@@ -67,42 +124,53 @@ class Dense(Unit):
             return min(((self._estimate(form, each), each) for each in tried), key=lambda pair: pair[0])
 
         zeros, largest = np.zeros_like(self._mean), np.abs(self._weights).max(0)
-        if form in _UNSMOOTHED:
-            return best([Smoothing(zeros, zeros + 1)])
-        # Channels of one sign would all add up in the first channel of a rotated block.
-        signs = (
-            np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(zeros)) if form.rotates else 1
-        )
-
-        if self.seen.count < _LEAST_ROWS * len(zeros):
-            return best([Smoothing(zeros, zeros + signs, form.rotates)])
+        signs = zeros + 1
+        if form.rotates:  # Channels of one sign would all add up in the first channel of a rotated block.
+            signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(zeros))
+        unsmoothed = Smoothing(zeros, signs, form.rotates)
+        if form in _UNSMOOTHED or not self._has_rows:
+            return best([unsmoothed])
 
         # With one scale for all tokens, a raised channel that turns loud coarsens them all.
-        floor = Equalization.floor if form.is_per_token else 1.0
+        floor = Equalization.floor if form.is_per_token or form.is_blockwise else 1.0
 
         def around(centre: Array) -> Iterator[Smoothing]:
             for strength in _STRENGTHS:
-                equalization = Equalization(self.seen.peaks - centre, largest, strength, floor)
+                equalization = Equalization(self._seen.peaks - centre, largest, strength, floor)
                 room = equalization.overshoot if form is Form.STATIC else 1
                 yield Smoothing(centre, signs * equalization.divisors, form.rotates, room)
 
-        scaled, centred = best(around(zeros)), best(around(self._mean))
-        return centred if centred[0] < _WORTH_A_PASS * scaled[0] else scaled
+        if form in INT4_BLOCKS:
+            plain, better = best([unsmoothed]), best(around(zeros))
+        else:
+            plain, better = best(around(zeros)), best(around(self._mean))
+        return better if better[0] < _WORTH_A_PASS * plain[0] else plain
+
+    @property
+    def _has_rows(self) -> bool:
+        return self._seen.count >= _LEAST_ROWS * len(self._mean)
 
     def _estimate(self, form: Form, smoothing: Smoothing) -> float:
         """The noise of a form, simulated on some rows and output channels."""
         rows, weights = smoothing.rows(self._rows), smoothing.weights(self._weights)
-        if form is Form.BLOCKS:
-            seen, rounded = (
-                round_blocks(side, _BLOCK).values.reshape(len(side), -1)[:, : side.shape[1]]
-                for side in (rows, weights)
-            )
-            return self._mean_square(seen @ rounded.T - self._results)
-        rounded = round_weights(weights[None], per_channel=self._per_channel).values[0]
-        params = self._params(form, smoothing)
-        steps = _token_steps(rows, params.zero) if form.is_per_token else 1
-        bias = smoothing.rows(self._mean) @ (weights - rounded).T + self._weights @ smoothing.centre
-        return self._mean_square((params.snap(rows / steps) * steps) @ rounded.T + bias - self._results)
+        rounded = self._quantize(weights, form).values
+        if form.is_blockwise:
+            seen = round_blocks(rows, block_size(form, rows.shape[1])).values.reshape(len(rows), -1)
+            results = seen[:, : rows.shape[1]] @ rounded.T
+        else:
+            params = self._params(form, smoothing)
+            steps = token_steps(rows, params.zero) if form.is_per_token else 1
+            bias = smoothing.rows(self._mean) @ (weights - rounded).T + self._weights @ smoothing.centre
+            results = (params.snap(rows / steps) * steps) @ rounded.T + bias
+        return self._mean_square(results - self._results) + self._noise_of_tie(form, smoothing)
+
+    def _noise_of_tie(self, form: Form, smoothing: Smoothing) -> float:
+        """The noise in the layer's results that is as large, relatively, as that in the table's rows."""
+        if self._tie is None:
+            return 0.0
+        exact, factors = some(self._tie.layer.matrix), self._tie.factors
+        restored = smoothing.restored(self._quantize(smoothing.weights(exact), form).values)
+        return self.power * mean_square((restored - exact) * factors) / (mean_square(exact * factors) + _TINY)
 
     def _mean_square(self, rows: Array) -> float:
         """The mean square, with less weight on tokens whose results are outsize: a norm scales those down."""
@@ -116,95 +184,93 @@ class Dense(Unit):
             params = QuantParams.spanning(np.median(rows.min(1)), np.median(rows.max(1)))
             return QuantParams(1, min(max(params.zero, 8), 247))
         extremes = smoothing.rows(
-            np.concatenate([self._loudest, self._rows]) if form.rotates else self.seen.peaks
+            np.concatenate([self._loudest, self._rows]) if form.rotates else self._seen.peaks
         )
         room = self._headroom * smoothing.overshoot if form is Form.STATIC else 1
         return QuantParams.spanning(room * extremes.min(), room * extremes.max())
 
-    def _round(self, index: int, form: Form) -> tuple[Rounded, Array]:
+    def _quantize(
+        self, weights: Array, form: Form, rows: Array | None = None
+    ) -> ChannelWeights | BlockWeights:
+        """Smoothed weights, rounded. With `rows` of the input, the rounding errors are compensated."""
+        if form.is_blockwise:
+            return BlockWeights.of(weights, form, rows)
+        guide = None if rows is None else rows[None]
+        rounded = round_weights(weights[None], guide, per_channel=self._per_channel)
+        return ChannelWeights(rounded.integers[0], rounded.scale.ravel())
+
+    def _round(self, key: Hashable, form: Form) -> _Numbers:
         """A layer's weights, and the bias that makes up for the centring and for their mean error."""
-        exact, smoothing = self.layers[index].matrix().T, self._fitted(form)[1]
-        weights, rows = smoothing.weights(exact), smoothing.rows(self.seen.rows)
-        rounded = round_weights(weights[None], rows[None], per_channel=self._per_channel)
-        return rounded, exact @ smoothing.centre + (weights - rounded.values[0]) @ rows.mean(0)
+        exact, smoothing = self._distinct[key].matrix, self._fitted(form)[1]
+        rows = smoothing.rows(self._seen.rows)
+        # Compensation makes single weights less accurate, which a tied table would feel.
+        is_compensated = self._has_rows and (self._tie is None or form in INT4_BLOCKS)
+        blockwise, channelwise, corrections = [], [], []
+        for outputs in slices(exact) if self._per_channel else [slice(None)]:
+            weights = smoothing.weights(exact[outputs])
+            part = self._quantize(weights, form, rows if is_compensated else None)
+            if isinstance(part, BlockWeights):
+                blockwise.append(part)
+            else:
+                channelwise.append(part)
+                corrections.append(exact[outputs] @ smoothing.centre + (weights - part.values) @ rows.mean(0))
+        if blockwise:
+            return BlockWeights.joined(blockwise), np.zeros(len(exact))
+        return ChannelWeights.joined(channelwise), np.concatenate(corrections)
 
-    def build(self, g: Builder, layers: Sequence[Layer], form: Form) -> dict[Value, Value]:
-        return self._build(g, layers, form, lambda index: self._rounded(index, form))
+    def build(self, g: Builder, copy: ModelCopy, group: int, form: Form) -> dict[Value, Value]:
+        if self._tie is None or group < len(self._siblings):
+            return self._build(g, copy, group, form, lambda layer: self._rounded(layer.key, form))
+        lookup = copy.node(self.groups[group][0])
+        rows = self._rounded(self._tie.layer.key, form)[0].look_up(g, copy, given_inputs(lookup)[1])
+        return {lookup.outputs[0]: self._fitted(form)[1].build_restored(g, rows, self._tie.factors)}
 
-    def build_for_timing(self, g: Builder, form: Form) -> dict[Value, Value]:
-        """Replacements whose weights are all ones, since rounding the real ones is slow."""
-        return self._build(g, self.layers, form, lambda index: _all_ones(self.layers[index]))
+    def build_for_timing(self, g: Builder, copy: ModelCopy, form: Form) -> dict[Value, Value]:
+        """Replacements that repeat one row of weights, since rounding the real ones is slow."""
+
+        def stand_in(layer: Linear) -> _Numbers:
+            row, count = self._quantize(layer.matrix[:1], form), len(layer.bias)
+            if isinstance(row, BlockWeights):
+                return BlockWeights.joined([row] * count), np.zeros(count)
+            return ChannelWeights.joined([row] * count), np.ones(count)
+
+        return self._build(g, copy, 0, form, stand_in)
 
     def _build(
-        self, g: Builder, layers: Sequence[Layer], form: Form, numbers: Callable[[int], tuple[Rounded, Array]]
+        self, g: Builder, copy: ModelCopy, group: int, form: Form, numbers: Callable[[Linear], _Numbers]
     ) -> dict[Value, Value]:
-        smoothing = self._fitted(form)[1]
-        x = layers[0].x if form in _UNSMOOTHED else smoothing.build(g, layers)
-        operands = _quantized(g, x, form, self._params(form, smoothing))
+        layers, smoothing = self._siblings[group].layers, self._fitted(form)[1]
+        nodes = [copy.node(layer.node) for layer in layers]
+        x, spatial = first_input(nodes[0]), len(self._seen.timed_shape) - 2
+        if layers[0].is_conv:
+            x = g.op("Transpose", x, perm=[0, *range(2, 2 + spatial), 1])
+        x = smoothing.build(g, x, is_private=not is_pinned(x) and set(readers(x)) == set(nodes))
+        operands = () if form.is_blockwise else quantized(g, x, form, self._params(form, smoothing))
         replacements = {}
-        for index, layer in enumerate(layers):
-            result, bias = _with_bias(layer)
-            if form is Form.BLOCKS:
-                replacements[result] = _blockwise(g, x, layer, bias)
+        for layer, node in zip(layers, nodes, strict=True):
+            weights, correction = numbers(layer)
+            result, bias = _with_bias(node, layer.bias + correction)
+            if isinstance(weights, BlockWeights):
+                y = weights.multiply(g, copy, x, bias)
             else:
-                rounded, correction = numbers(index)
-                replacements[result] = _product(
-                    g, operands, form, rounded, bias + correction.astype(np.float32)
-                )
+                y = product(g, operands, form, self._stored(g, copy, layer, weights), weights.scale, bias)
+            if layer.is_conv:
+                y = g.op("Transpose", y, perm=[0, 1 + spatial, *range(1, 1 + spatial)])
+            replacements[result] = y
         return replacements
 
+    def _stored(self, g: Builder, copy: ModelCopy, layer: Linear, weights: ChannelWeights) -> Value:
+        """The integers as [input, output]. A tied table's are stored by row, and transposed at load."""
+        if self._tie is not None and layer.key == self._tie.layer.key:
+            return g.op("Transpose", copy.constant(weights.integers), perm=[1, 0])
+        return copy.constant(weights.transposed)
 
-def _all_ones(layer: Layer) -> tuple[Rounded, Array]:
-    ones = np.ones((1, layer.out_channels, 1), np.float32)
-    return Rounded(
-        np.ones((1, layer.in_channels, layer.out_channels), np.int8).swapaxes(1, 2), ones
-    ), ones.ravel()
 
-
-def _with_bias(layer: Layer) -> tuple[Value, Array]:
-    """The layer's result and its bias, with the Add that follows taken in."""
-    result, bias = layer.node.outputs[0], np.broadcast_to(layer.bias().ravel(), layer.out_channels)
+def _with_bias(node: Node, bias: Array) -> tuple[Value, Array]:
+    """The layer's result and its bias, with the Add that follows a MatMul or a Gemm taken in."""
+    result = node.outputs[0]
     reader = only_reader(result)
-    after = as_affine(reader) if kind(reader) == "Add" else None
-    if reader is not None and after is not None and (vectors := after.along(-1, layer.out_channels)):
+    after = as_affine(reader) if kind(reader) == "Add" and kind(node) != "Conv" else None
+    if reader is not None and after is not None and (vectors := after.along(-1, len(bias))):
         result, bias = reader.outputs[0], bias + vectors[1]
     return result, bias.astype(np.float32)
-
-
-def _token_steps(rows: Array, zero: int) -> Array:
-    up, down = rows.max(1, keepdims=True) / (255 - zero), rows.min(1, keepdims=True) / -zero
-    return np.asarray(np.maximum(np.maximum(up, down), _TINY))
-
-
-def _quantized(g: Builder, x: Value, form: Form, params: QuantParams) -> Sequence[Value | Array]:
-    """The integers of x, their scale and their zero point."""
-    if form is Form.STATIC:
-        return params.quantize(g, x), *params.operands
-    if not form.is_per_token:
-        return g.node("DynamicQuantizeLinear", x, outputs=3).outputs
-    # Older runtimes reduce an empty tensor wrongly along a negative axis.
-    last = [(rank(x) or 0) - 1]
-    up = g.op("Mul", g.op("ReduceMax", x, axes=last), 1 / (255 - params.zero))
-    down = g.op("Mul", g.op("ReduceMin", x, axes=last), -1 / params.zero)
-    steps = g.op("Max", up, down, _TINY)
-    return params.quantize(g, g.op("Div", x, steps)), steps, params.operands[1]
-
-
-def _product(
-    g: Builder, operands: Sequence[Value | Array], form: Form, rounded: Rounded, bias: Array
-) -> Value:
-    (integers, step, zero), weights, scale = operands, rounded.integers[0].T, rounded.scale.ravel()
-    if form is Form.STATIC:
-        product = g.op("MatMul", g.op("DequantizeLinear", *operands), stored_as(g, weights, scale, axis=1))
-        return g.op("Add", product, bias)
-    if form.is_per_token:  # The kernel would scale its own bias by the tokens' steps too.
-        return g.op("Add", g.op(_PRODUCT, integers, weights, step, scale, zero), bias)
-    return g.op(_PRODUCT, integers, weights, step, scale, zero, None, bias)
-
-
-def _blockwise(g: Builder, x: Value, layer: Layer, bias: Array) -> Value:
-    rounded = round_blocks(layer.matrix().T, _BLOCK)
-    unsigned = rounded.integers.view(np.uint8) ^ np.uint8(128)
-    sizes = {"K": layer.in_channels, "N": layer.out_channels, "bits": 8, "block_size": _BLOCK}
-    inputs = (x, unsigned, rounded.scale[..., 0], None, None, bias)
-    return g.node("com.microsoft.MatMulNBits", *inputs, accuracy_level=4, **sizes).outputs[0]  # type: ignore[arg-type]

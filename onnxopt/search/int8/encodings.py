@@ -25,7 +25,7 @@ _STRENGTHS = (0.5, 1.0)
 # The share of the noise that equalizing must get down to: always, and where it costs a pass over the data.
 _WORTH_THE_RISK, _WORTH_A_PASS = 0.7, 0.4
 # A positive factor for each channel goes through these unchanged.
-_PER_CHANNEL = frozenset({"Add", "AveragePool", "GlobalAveragePool", "MaxPool"})
+_PER_CHANNEL = frozenset({"Add", "AveragePool", "GlobalAveragePool", "MaxPool", "Resize"})
 
 
 def find_encodings(
@@ -58,7 +58,7 @@ class _Chooser:
 
     def best(self, values: Sequence[Value], passthrough_ops: Sequence[RegionOp]) -> dict[Value, Encoding]:
         plain = self._encodings(values, passthrough_ops, None)
-        layouts = {(self._seen[value].peaks.shape, len(self._seen[value].shapes[0])) for value in values}
+        layouts = {(self._seen[value].peaks.shape, len(self._seen[value].timed_shape)) for value in values}
         is_clipped = any(self._ceiling(value) < np.inf for value in values)
         if is_clipped or len(layouts) > 1 or any(kind(op.node) not in _PER_CHANNEL for op in passthrough_ops):
             return plain
@@ -98,7 +98,7 @@ class _Chooser:
             params = search_params(
                 seen.rows / divisors, seen.peaks / divisors, seen.count, room, self._ceiling(value)
             )
-            encodings[value] = Encoding(params, divisors, len(seen.shapes[0]) - 2)
+            encodings[value] = Encoding(params, divisors, len(seen.timed_shape) - 2)
         return encodings
 
     def _ceiling(self, value: Value) -> float:

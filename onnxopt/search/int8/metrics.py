@@ -139,7 +139,7 @@ def _vectors(data: Array) -> Array:
     """[position, class]. The classes are the last axis, or in an image the shorter of axis 1 and the last."""
     data = np.atleast_1d(data)
     axis = 1 if data.ndim >= 4 and data.shape[1] <= data.shape[-1] else -1
-    return np.nan_to_num(np.moveaxis(data, axis, -1).reshape(-1, data.shape[axis])).astype(np.float64)
+    return np.asarray(np.nan_to_num(np.moveaxis(data, axis, -1).reshape(-1, data.shape[axis])), np.float64)
 
 
 def _are_probabilities(vectors: Array) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from onnx_ir import Value
 
 from onnxopt.graph.marks import Mark
-from onnxopt.graph.values import Array
+from onnxopt.graph.values import Array, numpy_dtype
 from onnxopt.rewrite import Builder
 
 PER_CHANNEL_OPSET = 13
@@ -61,7 +61,7 @@ class Encoding:
     def encode(self, g: Builder, x: Value) -> Value:
         """The integers of x. Those that it was decoded from, or that another reader has made, serve again."""
         known = _INTEGERS.get(x) or _INTEGERS.set(x, {})
-        if self not in known or (node := known[self].producer()) is None or node.graph is None:
+        if self not in known or (node := known[self].producer()) is None or node.graph is not g.graph:
             known[self] = self.params.quantize(g, self._times(g, x, 1 / self.divisors))
         return known[self]
 
@@ -96,8 +96,9 @@ def search_params(
     return QuantParams.spanning(low * headroom, min(high * headroom, ceiling))
 
 
-def stored_as(g: Builder, integers: Array, scale: Array, axis: int) -> Value:
+def stored_as(g: Builder, integers: Value | Array, scale: Array, axis: int) -> Value:
     """A constant in QDQ form. Before opset 13 the scales must all be equal."""
+    dtype = numpy_dtype(integers) if isinstance(integers, Value) else integers.dtype
     if g.opset < PER_CHANNEL_OPSET:
-        return g.op("DequantizeLinear", integers, scale[0], np.zeros((), integers.dtype))
-    return g.op("DequantizeLinear", integers, scale, np.zeros(scale.shape, integers.dtype), axis=axis)
+        return g.op("DequantizeLinear", integers, scale[0], np.zeros((), dtype))
+    return g.op("DequantizeLinear", integers, scale, np.zeros(scale.shape, dtype), axis=axis)

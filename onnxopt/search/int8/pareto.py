@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from onnxopt.search.int8.conv import Conv
@@ -31,41 +31,75 @@ def pareto_front(costs: Costs, sensitivities: Mapping[Unit, float]) -> list[Pred
 
     Errors are taken to be independent, so that their squares add up.
     """
-    forms = {unit: found for unit in sensitivities if (found := _worthwhile(unit, costs.gains[unit]))}
+    walk = _Walk(costs, sensitivities)
+    return _undominated([each for start in walk.starts() for each in walk.down_from(start)])
 
-    def square(unit: Unit, form: Form | None) -> float:
-        return 0.0 if form is None else sensitivities[unit] * unit.noise(form)
 
-    def predict(assignment: Assignment) -> Prediction:
-        kept, saving = costs.pruned(assignment)
-        return Prediction(kept, math.sqrt(sum(square(unit, form) for unit, form in kept.items())), saving)
+def fastest_of_each_kind(costs: Costs, sensitivities: Mapping[Unit, float]) -> list[Prediction]:
+    """The fastest assignment for each way to run the Convs, the most promising first."""
+    return sorted(_Walk(costs, sensitivities).starts(), key=lambda each: -each.saving)
 
-    def price(now: Prediction, unit: Unit, form: Form | None) -> float:
+
+class _Walk:
+    """Steps from fast assignments to accurate ones."""
+
+    def __init__(self, costs: Costs, sensitivities: Mapping[Unit, float]) -> None:
+        self._costs, self._sensitivities = costs, sensitivities
+        self._forms = {unit: own for unit in sensitivities if (own := _worthwhile(unit, costs.gains[unit]))}
+
+    def starts(self) -> list[Prediction]:
+        """The Convs in each static form, and then with every 1x1 Conv that gains from it as a dense layer.
+
+        A region pays only as a whole, so no single step leads from one of these to another.
+        """
+        kinds: list[Callable[[Form], bool]] = [
+            lambda form: True,
+            lambda form: form is not Form.STATIC_THROUGHOUT,
+            lambda form: not form.is_static,
+        ]
+        found: list[Prediction] = []
+        for is_wanted in kinds:
+            firsts = {
+                unit: next(filter(is_wanted, own), Form.STATIC if Form.STATIC in own else own[0])
+                for unit, own in self._forms.items()
+            }
+            # Pruning comes after the Convs that lose time are out, as the rest of a region may pay by itself.
+            start = self._predict(_trimmed(self._costs, firsts))
+            if all(start.assignment != other.assignment for other in found):
+                found.append(start)
+        return found
+
+    def down_from(self, start: Prediction) -> list[Prediction]:
+        """The assignments from `start` to fp32, by the steps that cost least for the error removed."""
+        path, stride = [start], 1 + len(self._forms) // _REPRICINGS
+        while (now := path[-1]).assignment:
+            moves = []
+            for unit, form in now.assignment.items():
+                later = self._forms[unit][self._forms[unit].index(form) + 1 :]
+                moves.append(min(((self._price(now, unit, f), unit, f) for f in (*later, None)), key=_first))
+            for _, unit, step in sorted(moves, key=_first)[:stride]:
+                if unit in path[-1].assignment:
+                    path.append(self._predict(_with(path[-1].assignment, [(unit, step)])))
+        return path
+
+    def _square(self, unit: Unit, form: Form | None) -> float:
+        return 0.0 if form is None else self._sensitivities[unit] * unit.noise(form)
+
+    def _predict(self, assignment: Assignment) -> Prediction:
+        kept, saving = self._costs.pruned(assignment)
+        return Prediction(kept, math.sqrt(sum(self._square(*pair) for pair in kept.items())), saving)
+
+    def _price(self, now: Prediction, unit: Unit, form: Form | None) -> float:
         """The milliseconds given up for each unit of squared error removed."""
-        if isinstance(unit, Conv):
-            then = predict(_with(now.assignment, [(unit, form)]))
+        present, gains = now.assignment[unit], self._costs.gains[unit]
+        # Between a Conv's dense forms, no edge moves.
+        if isinstance(unit, Conv) and (present.is_static or form is None):
+            then = self._predict(_with(now.assignment, [(unit, form)]))
             lost, removed = now.saving - then.saving, now.error**2 - then.error**2
         else:
-            present, gains = now.assignment[unit], costs.gains[unit]
             lost = gains[present] - (0 if form is None else gains[form])
-            removed = square(unit, present) - square(unit, form)
+            removed = self._square(unit, present) - self._square(unit, form)
         return lost / max(removed, 1e-30)
-
-    # Pruning comes after the Convs that lose time are out, as the rest of their region may pay by itself.
-    path = [predict(_trimmed(costs, {unit: found[0] for unit, found in forms.items()}))]
-    stride = 1 + len(forms) // _REPRICINGS
-    while (now := path[-1]).assignment:
-        moves = [
-            min(
-                ((price(now, unit, f), unit, f) for f in (*forms[unit][forms[unit].index(form) + 1 :], None)),
-                key=_first,
-            )
-            for unit, form in now.assignment.items()
-        ]
-        for _, unit, form in sorted(moves, key=_first)[:stride]:
-            if unit in path[-1].assignment:
-                path.append(predict(_with(path[-1].assignment, [(unit, form)])))
-    return _undominated(path)
 
 
 def _first(move: tuple[float, Unit, Form | None]) -> float:
@@ -78,13 +112,13 @@ def _with(assignment: Assignment, moves: list[tuple[Unit, Form | None]]) -> Assi
 
 def _worthwhile(unit: Unit, gains: Mapping[Form, float]) -> list[Form]:
     """The forms that no other beats on both counts, from the fastest to the most accurate."""
-    if isinstance(unit, Conv):  # One that gains nothing may still hold its region together.
-        return list(gains)
+    # A static Conv that gains nothing may still hold its region together.
+    static = [f for f in (Form.STATIC_THROUGHOUT, Form.STATIC) if f in gains and isinstance(unit, Conv)]
     found: list[Form] = []
-    for form in sorted((form for form, gain in gains.items() if gain > 0), key=unit.noise):
+    for form in sorted((f for f, gain in gains.items() if gain > 0 and f not in static), key=unit.noise):
         if _AS_FAST * gains[form] > (gains[found[-1]] if found else 0):
             found.append(form)
-    return found[::-1]
+    return static + found[::-1]
 
 
 def _trimmed(costs: Costs, assignment: Assignment) -> Assignment:
@@ -99,10 +133,10 @@ def _trimmed(costs: Costs, assignment: Assignment) -> Assignment:
     return assignment
 
 
-def _undominated(path: list[Prediction]) -> list[Prediction]:
-    """The path, without each assignment that saves no more than a more accurate one."""
-    kept = [path[-1]]
-    for each in reversed(path):
-        if each.saving > kept[-1].saving:
+def _undominated(predictions: list[Prediction]) -> list[Prediction]:
+    """The predictions, the fastest first, without each that saves no more than a more accurate one."""
+    kept: list[Prediction] = []
+    for each in sorted(predictions, key=lambda each: (each.error, len(each.assignment))):
+        if not kept or each.saving > kept[-1].saving:
             kept.append(each)
     return kept[::-1]

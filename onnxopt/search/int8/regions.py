@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from onnx_ir import Graph, Node, Value
+from onnx_ir import Node, Value
 
 from onnxopt.analysis.clamp import as_clamp
-from onnxopt.graph.nodes import first_input, given_inputs, kind
+from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.partition import Partition
 from onnxopt.graph.values import FLOAT, is_pinned, only_reader, readers
+from onnxopt.search.int8.unit import Form
 
 # Their results are elements of their input, and so stay on its scale and zero point.
-SAME_PARAMS = frozenset({"MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
-_COMPUTING = frozenset({"Add", "AveragePool", "Concat", "GlobalAveragePool"})
+SAME_PARAMS = frozenset({"MaxPool", "Reshape", "Resize", "Split", "Squeeze", "Transpose", "Unsqueeze"})
+_COMBINING = frozenset({"Add", "Concat", "Mul"})
 # They can run on integers, so a region need not end at them.
-_PASSTHROUGH = SAME_PARAMS | _COMPUTING
+_PASSTHROUGH = SAME_PARAMS | _COMBINING | {"AveragePool", "GlobalAveragePool"}
+_ACTIVATIONS = frozenset({"HardSigmoid", "HardSwish", "LeakyRelu", "Sigmoid"})
+# The channels cannot be equalized through most of these, so a region with them is faster but less accurate.
+_ONLY_THROUGHOUT = _ACTIVATIONS | {"Mul", "Resize", "Split"}
 
 
 @dataclass(frozen=True, eq=False)
 class RegionOp:
-    """A Conv or a passthrough op, with the Relu or Clip after it, which quantization does for nothing."""
+    """A Conv or a passthrough op, with the Relu or Clip after it, which quantization does for nothing.
+
+    A Split has one for each of its results.
+    """
 
     node: Node
     inputs: tuple[Value, ...]
@@ -29,12 +37,13 @@ class RegionOp:
     ceiling: float
 
     @classmethod
-    def at(cls, node: Node) -> RegionOp:
-        inputs = tuple(given_inputs(node)) if kind(node) in _COMPUTING else (first_input(node),)
+    def at(cls, node: Node, output: int = 0) -> RegionOp:
+        inputs = tuple(given_inputs(node)) if kind(node) in _COMBINING else (first_input(node),)
+        ceiling = 1.0 if kind(node) == "HardSigmoid" else math.inf
         reader = None if kind(node) in SAME_PARAMS else only_reader(node.outputs[0])
         if reader is not None and (clamp := as_clamp(reader)) is not None and clamp.low == 0 < clamp.high:
-            return cls(node, inputs, reader.outputs[0], clamp.high)
-        return cls(node, inputs, node.outputs[0], float("inf"))
+            return cls(node, inputs, reader.outputs[0], min(clamp.high, ceiling))
+        return cls(node, inputs, node.outputs[output], ceiling)
 
     @property
     def values(self) -> tuple[Value, ...]:
@@ -54,20 +63,27 @@ class Region:
     edges: list[Value]
 
 
-def find_region_ops(graph: Graph, convs: Collection[Node], kept: Collection[Node]) -> list[RegionOp]:
-    """All the ops that could be in a region, in the order of the graph."""
+def find_region_ops(nodes: Iterable[Node], convs: Collection[Node], form: Form) -> list[RegionOp]:
+    """All the ops that could be in a region of this static form, in the order of the nodes."""
     ops = [
-        RegionOp.at(node)
-        for node in graph
-        if node in convs
-        or (
-            kind(node) in _PASSTHROUGH
-            and node not in kept
-            and len(node.outputs) == 1
-            and node.outputs[0].dtype == FLOAT
-        )
+        RegionOp.at(node, output)
+        for node in nodes
+        if node in convs or _passes_integers(node, form)
+        for output in range(len(node.outputs))
     ]
     return active_ops(ops, convs)
+
+
+def _passes_integers(node: Node, form: Form) -> bool:
+    op = kind(node)
+    if op not in _PASSTHROUGH | _ACTIVATIONS or (op in _ONLY_THROUGHOUT and form is Form.STATIC):
+        return False
+    if any(value.dtype != FLOAT for value in node.outputs):
+        return False
+    if op == "Resize":
+        fills = operand(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+        return operand(node, "mode") == "nearest" and not fills
+    return op != "HardSigmoid" or operand(node, "alpha") > 0
 
 
 def active_ops(ops: Sequence[RegionOp], convs: Collection[Node]) -> list[RegionOp]:

@@ -1,7 +1,9 @@
-"""Weights as 8-bit integers."""
+"""Rounding weights to 8 or 4 bits."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +12,14 @@ from onnxopt.graph.values import Array
 
 # Without VNNI, x86 adds two neighbouring u8·s8 products in 16 bits, and saturates. 255 · 128 still fits.
 PAIR_LIMIT = 128
-# Rounding errors are passed on within blocks of this many inputs.
-_BLOCK = 256
+# Rounding errors are passed on within blocks of this many inputs, for 8 bits and for 4.
+_BLOCK, _BLOCK_FOR_NIBBLES = 256, 768
+# The errors of this many inputs are passed on to the later ones in one product.
+_BATCH = 32
+# The ranges that are tried for a block of 4-bit weights, as shares of the one that holds them all.
+_SHRINKS = (1.0, 0.93, 0.85, 0.75)
+# A row of the input counts at most as much as one of this many times the usual size.
+_LOUDEST_ROW = 3
 _TINY = 1e-20
 
 
@@ -66,15 +74,30 @@ def _compensated(exact: Array, rows: Array, limit: int, paired: bool) -> Array:
     """The integers, by GPTQ-style error compensation in blocks of 256 inputs, all blocks at once."""
     groups, outputs, count = exact.shape
     block = min(_BLOCK, count)
-    exact, rows = (_in_blocks(array, block) for array in (exact, rows - rows.mean(1, keepdims=True)))
-    feedback = _feedback(rows)
-    integers, errors = np.empty_like(exact), np.empty_like(exact)
-    for k in range(block):
-        wanted = exact[:, k] + (feedback[:, k, None, :k] @ errors[:, :k])[:, 0]
-        nearest = np.clip(np.rint(wanted), -limit, limit)
-        integers[:, k] = _beside(nearest, integers[:, k - 1]) if paired and k % 2 else nearest
-        errors[:, k] = exact[:, k] - integers[:, k]
+
+    def nearest(k: int, wanted: Array, done: Array) -> Array:
+        integers = np.clip(np.rint(wanted), -limit, limit)
+        return _beside(integers, done[:, k - 1]) if paired and k % 2 else integers
+
+    centred = rows - rows.mean(1, keepdims=True)
+    integers = _gptq(_in_blocks(exact, block), _in_blocks(centred, block), nearest)
     return integers.astype(np.int8).reshape(groups, -1, outputs)[:, :count].swapaxes(1, 2)
+
+
+def _gptq(exact: Array, rows: Array, nearest: Callable[[int, Array, Array], Array]) -> Array:
+    """Weights of [block, input, output], rounded input by input, each making up for the errors before it.
+
+    `nearest` rounds those of input k. It also gets all the results so far.
+    """
+    feedback, rounded, errors = _feedback(rows), np.empty_like(exact), np.empty_like(exact)
+    for start in range(0, exact.shape[1], _BATCH):
+        batch = slice(start, start + _BATCH)
+        wanted = exact[:, batch] + feedback[:, batch, :start] @ errors[:, :start]
+        for k in range(start, start + wanted.shape[1]):
+            recent = (feedback[:, k, None, start:k] @ errors[:, start:k])[:, 0]
+            rounded[:, k] = nearest(k, wanted[:, k - start] + recent, rounded)
+            errors[:, k] = exact[:, k] - rounded[:, k]
+    return rounded
 
 
 def _in_blocks(array: Array, block: int) -> Array:
@@ -100,3 +123,49 @@ def round_blocks(weights: Array, block: int) -> Rounded:
     blocks = np.pad(weights, ((0, 0), (0, -weights.shape[1] % block))).reshape(len(weights), -1, block)
     scale = np.maximum(np.abs(blocks).max(-1, keepdims=True) / 127, _TINY).astype(np.float32)
     return Rounded(np.rint(blocks / scale).astype(np.int8), scale)
+
+
+def round_nibbles(weights: Array, block: int, rows: Array | None) -> tuple[Array, Array, Array]:
+    """Weights of [output, input] in 4 bits: integers of [output, block, input], scales and zero points.
+
+    With `rows` of the input, the inputs that matter most are rounded first, and the others make up for them.
+    """
+    outputs, count = weights.shape
+    exact = _in_blocks(weights[None], block)
+    importance = np.ones(count, np.float32)
+    if rows is not None:
+        sizes = np.linalg.norm(rows, axis=1, keepdims=True) + _TINY
+        rows = rows * np.minimum(1, _LOUDEST_ROW * np.median(sizes) / sizes)
+        importance = np.square(rows).mean(0)
+    scale, zero = _nibble_ranges(exact, _in_blocks(importance[None, None] + importance.mean(), block))
+    if rows is not None:
+        order = np.argsort(-importance)
+        span = math.ceil(count / math.ceil(count / _BLOCK_FOR_NIBBLES))
+        # For each place in the order of rounding, the block whose range it has.
+        blocks = np.pad(order // block, (0, -count % span)).reshape(-1, span)
+
+        def nearest(k: int, wanted: Array, _: Array) -> Array:
+            step, offset = scale[blocks[:, k], 0], zero[blocks[:, k], 0]
+            return np.asarray((_nibbles(wanted, step, offset) - offset) * step)
+
+        sides = (_in_blocks(side[None, :, order], span) for side in (weights, rows))
+        rounded = _gptq(next(sides), next(sides), nearest).reshape(-1, outputs)[:count]
+        exact = _in_blocks(rounded[np.argsort(order)].T[None], block)
+    integers = _nibbles(exact, scale, zero).astype(np.uint8).transpose(2, 0, 1)
+    return integers, np.ascontiguousarray(scale[:, 0].T), zero[:, 0].T.astype(np.uint8)
+
+
+def _nibbles(weights: Array, scale: Array, zero: Array) -> Array:
+    return np.asarray(np.clip(np.rint(weights / scale) + zero, 0, 15))
+
+
+def _nibble_ranges(exact: Array, importance: Array) -> tuple[Array, Array]:
+    """The scale and zero point of [block, 1, output] that best trade rounding against clipping."""
+    low, high = np.minimum(exact.min(1, keepdims=True), 0), np.maximum(exact.max(1, keepdims=True), 0)
+    whole = np.maximum((high - low) / 15, _TINY)
+    zero = np.rint(-low / whole)
+    errors = [
+        importance.swapaxes(1, 2) @ np.square((_nibbles(exact, scale, zero) - zero) * scale - exact)
+        for scale in (whole * np.float32(share) for share in _SHRINKS)
+    ]
+    return whole * np.array(_SHRINKS, np.float32)[np.argmin(errors, 0)], zero

@@ -12,9 +12,15 @@ from onnxopt.job import Job
 from onnxopt.runtime.process import RunFailed
 from onnxopt.runtime.timing import Estimate, outcome
 from onnxopt.search.deadline import Deadline
-from onnxopt.search.int8.costs import Costs, estimated_costs, estimated_milliseconds, measured_costs
+from onnxopt.search.int8.costs import (
+    Costs,
+    estimated_costs,
+    estimated_milliseconds,
+    measured_costs,
+    size_merit,
+)
 from onnxopt.search.int8.judge import Judge, Score
-from onnxopt.search.int8.pareto import Prediction, pareto_front
+from onnxopt.search.int8.pareto import Prediction, fastest_of_each_kind, pareto_front
 from onnxopt.search.int8.quantizable import Quantizable
 from onnxopt.search.int8.sensitivity import assumed_sensitivities, measured_sensitivities
 from onnxopt.search.int8.split import SampleSplit
@@ -24,11 +30,13 @@ from onnxopt.search.variants import Variant, VariantBuilder
 
 # A smaller gain is not worth the risk that an unseen input breaks the budget.
 LEAST_SPEEDUP = 1.1
+# Another way to run the Convs is tried if it promises this share of what the best does.
+_RIVAL_SHARE = 0.4
 _MOST_TRIES = 7
 # Tries that are made even when the time is up, since fp32 is a poor answer.
 _LEAST_TRIES = 3
-# The search ends when the assignments still open could add no more than this share to the saving.
-_CLOSE_ENOUGH = 0.02
+# The search ends when the assignments still open could add no more than this share to the time saved.
+_CLOSE_ENOUGH = 0.015
 # The places along a front that stand for all of it, as shares of its greatest saving.
 _SPREAD = (1.0, 0.7, 0.4, 0.2)
 # For measuring sensitivities: the share of --tune, and the runs where no clock may decide.
@@ -46,6 +54,8 @@ class Point:
     score: Score
     # Over the result that fp32 would give. None if it does not run.
     speedup: Estimate | None
+    # The share of the fp32 result's time that its smaller file is worth.
+    size_merit: float = 0.0
 
     @property
     def needs(self) -> float:
@@ -53,11 +63,12 @@ class Point:
         return self.score.needs
 
     @property
-    def is_faster(self) -> bool:
-        """Whether it is faster than fp32, and by enough to be worth any error."""
+    def merit(self) -> float:
+        """The share of the fp32 result's time that it saves, with what its smaller file is worth."""
         if self.speedup is None:
-            return False
-        return outcome(self.speedup) == "faster" and self.speedup.median >= LEAST_SPEEDUP
+            return -math.inf
+        is_shown = outcome(self.speedup) != "no change"
+        return self.size_merit + (1 - 1 / self.speedup.median if is_shown else 0)
 
 
 @dataclass(frozen=True)
@@ -89,8 +100,10 @@ class Int8Search:
         self._split, self._judge, self._choices = split, judge, chosen_variants(choices)
         self._budget, self._is_timed = job.options.error_budget, job.options.timing_decides
         self._deadline = deadline if self._is_timed else replace(deadline, seconds=math.inf)
-        self._estimated = estimated_costs(quantizable)
-        self.costs: Costs = measured_costs(job, quantizable, choices) if self._is_timed else self._estimated
+        self._precision = job.options.precision_spec
+        self.costs = self._estimated = estimated_costs(quantizable).counting_size(self._precision)
+        if self._is_timed:
+            self.costs = measured_costs(job, quantizable, choices).counting_size(self._precision)
         self.sensitivities = assumed_sensitivities(quantizable.units)
         self.points: list[Point] = []
         self._fallbacks_run: list[Point] = []
@@ -101,6 +114,11 @@ class Int8Search:
         if front[0].assignment and self.point(front[0].assignment).needs > self._budget:
             front = self._measured_front(self.costs)
             self._descend(front)
+        elif self._is_timed:
+            # Their predictions rest on different edges, and so compare only roughly.
+            for rival in fastest_of_each_kind(self.costs, self.sensitivities):
+                if rival.saving > _RIVAL_SHARE * front[0].saving:
+                    self.point(rival.assignment)
         if self._fastest() is not None:
             self._fill_curve(front)
             return self._fastest()
@@ -115,7 +133,7 @@ class Int8Search:
         offers = [
             Suggestion(_rounded_up(_SUGGESTED_ROOM * point.needs), point.speedup.median)
             for point in self._fallbacks_run
-            if point.speedup and point.is_faster and math.isfinite(point.needs)
+            if point.speedup and self.is_worthwhile(point) and math.isfinite(point.needs)
             if point.speedup.median >= _SUGGESTED_SPEEDUP
         ]
         return min(offers, key=lambda offer: offer.budget, default=None)
@@ -124,26 +142,32 @@ class Int8Search:
         """The assignment's error and speed in the whole model. Each is measured once."""
         if known := next((point for point in self.points if point.assignment == assignment), None):
             return known
-        self._job.progress(f"int8: trying {len(forms_by_layer(assignment))} layers")
+        self._job.progress(f"{self._job.options.precision}: trying {len(forms_by_layer(assignment))} layers")
         conversion = functools.partial(self._quantizable.rule, assignment)
         variant = self._variants.build(conversion, self._choices, finished=True)
         try:
-            point = Point(assignment, self._judge.score(variant.file, variant.model), self._speedup(variant))
+            score, speedup = self._judge.score(variant.file, variant.model), self._speedup(variant)
+            point = Point(
+                assignment, score, speedup, size_merit(self._quantizable, assignment, self._precision)
+            )
         except RunFailed:
             point = Point(assignment, Score(), None)
         self.points.append(point)
         return point
 
+    def is_worthwhile(self, point: Point) -> bool:
+        """Whether it gains enough to be worth any error. Only int4 may pay for its size with time."""
+        is_slower = point.speedup is None or outcome(point.speedup) == "slower"
+        return point.merit >= 1 - 1 / LEAST_SPEEDUP and (self._precision.has_int4 or not is_slower)
+
     def _is_acceptable(self, point: Point) -> bool:
-        return point.needs <= self._budget and (point.is_faster or not self._is_timed)
+        return point.needs <= self._budget and (self.is_worthwhile(point) or not self._is_timed)
 
     def _fastest(self) -> Point | None:
-        def speed(point: Point) -> float:
-            if self._is_timed and point.speedup is not None:
-                return point.speedup.median
-            return self.costs.pruned(point.assignment)[1]
+        def merit(point: Point) -> float:
+            return point.merit if self._is_timed else self.costs.pruned(point.assignment)[1]
 
-        return max(filter(self._is_acceptable, self.points), key=speed, default=None)
+        return max(filter(self._is_acceptable, self.points), key=merit, default=None)
 
     def _fallbacks(self) -> Iterator[Assignment]:
         if pareto_front(self._estimated, self.sensitivities)[0].assignment:
@@ -172,7 +196,10 @@ class Int8Search:
             is_late = self._deadline.has_passed and (tries >= _LEAST_TRIES or passing < len(front) - 1)
             if passing - failing < 2 or is_late:
                 return
-            if front[failing + 1].saving <= (1 + _CLOSE_ENOUGH) * front[passing].saving:
+            saved = sum(
+                self.costs.saved_milliseconds(*pair) or 0 for pair in front[passing].assignment.items()
+            )
+            if front[failing + 1].saving - front[passing].saving <= _CLOSE_ENOUGH * saved:
                 return
             needs = self.point(front[last].assignment).needs
             index = (failing + passing) // 2
@@ -196,8 +223,7 @@ class Int8Search:
         return self._variants.build(choices=self._choices, finished=True)
 
     def _speedup(self, variant: Variant) -> Estimate:
-        reference = self._job.reference
-        feed = reference.feed_of(reference.trials[0])
+        feed = self._job.workload.main.feed
         entrants = [(self._variants.runnable(each.file), feed) for each in (self._fp32, variant)]
         return self._job.timer.race(entrants, seconds=0.7, rounds=(5, 30)).speedup(1)
 

@@ -12,17 +12,17 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.work import Shape
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import kind
-from onnxopt.graph.ops import LAYERS
-from onnxopt.graph.values import FLOAT, Array, name_of
+from onnxopt.graph.nodes import kind, owner
+from onnxopt.graph.values import FLOAT, Array, graph_of, name_of
 from onnxopt.job import Job
-from onnxopt.rewrite import Builder, Outcome, Rule, Stage, op
+from onnxopt.rewrite import ANY_OP, Builder, Outcome, Rule, Stage, op
 from onnxopt.runtime.loading import runnable
 from onnxopt.runtime.process import RunFailed
 from onnxopt.search.int8.judge import Judge
 from onnxopt.search.int8.split import SampleSplit
-from onnxopt.search.int8.unit import Unit
+from onnxopt.search.int8.unit import Inlet, ModelCopy, Unit
 from onnxopt.search.variants import VariantBuilder
 
 # An error this large says only that the unit must stay as it is.
@@ -48,34 +48,37 @@ def measured_sensitivities(
     rng, found = np.random.default_rng(0), assumed_sensitivities(units)
     size = math.ceil(len(units) / runs)
     groups = [units[start : start + size] for start in range(0, len(units), size)]
-    trials = split.calibration[: runs // len(groups)]
-    inlets = {layer: f"noise:{name_of(layer.node)}" for unit in units for layer in unit.layers}
-    names = {name_of(layer.node): name for layer, name in inlets.items()}
-    squares = np.zeros(len(groups))
+    rounds = runs // len(groups)
+    names = {inlet: f"noise:{name_of(inlet.node)}" for unit in units for inlet in unit.inlets}
+    squares, tries = np.zeros(len(groups)), np.zeros(len(groups))
     variant = variants.build(lambda model: _inlet_rule(model, names))
     noisy = runnable(variant.file, job.reference.probes_for(variant.model))
     with job.runtime.session(noisy, optimized=True, threads=job.options.threads) as session:
-        for sample, trial in enumerate(trials):
+        for sample, trial in enumerate(split.calibration):
+            due = [at for at, group in enumerate(groups) if tries[at] < rounds and _runs_on(group, sample)]
+            if not due:
+                continue
             quiet = job.reference.feed_of(trial) | dict.fromkeys(names.values(), np.zeros(1, np.float32))
             wanted = session.run(quiet)
-            if not sample and judge.distance(wanted, session.run(quiet)):
+            if not tries.any() and judge.distance(wanted, session.run(quiet)):
                 return found  # The model's own noise would drown ours.
-            for index, group in enumerate(groups):
-                job.progress(
-                    f"int8: feeding noise to layer {index + 1} of {len(groups)}, on sample {sample + 1}"
-                )
+            for index in due:
+                job.progress(f"Feeding noise to layer {index + 1} of {len(groups)}, on sample {sample + 1}")
                 noise = {
-                    inlets[layer]: _noise(rng, unit.result_shape(layer, sample), layer.out_axis, _level(unit))
-                    for unit in group
-                    for layer in unit.layers
+                    names[inlet]: _noise(rng, inlet, shape, _level(unit))
+                    for unit in groups[index]
+                    for inlet in unit.inlets
+                    if (shape := inlet.shapes[sample]) is not None
                 }
+                tries[index] += 1
                 try:
                     squares[index] += min(judge.distance(wanted, session.run(quiet | noise)), _RUINOUS) ** 2
                 except RunFailed:  # The noise has changed a size.
                     squares[index] += _RUINOUS**2
     assumed = [max(sum(found[unit] * _level(unit) for unit in group), _TINY) for group in groups]
+    measured = squares / assumed / tries
     # With few outputs, one draw of noise may miss them by luck. So each unit is drawn to the median.
-    ratios = (squares / assumed + _DOUBT * np.median(squares / assumed) / len(trials)) / len(trials)
+    ratios = measured + _DOUBT * np.median(measured) / tries
     return {
         unit: found[unit] * float(ratio)
         for group, ratio in zip(groups, ratios, strict=True)
@@ -83,31 +86,44 @@ def measured_sensitivities(
     }
 
 
+def _runs_on(units: Sequence[Unit], sample: int) -> bool:
+    return any(inlet.shapes[sample] is not None for unit in units for inlet in unit.inlets)
+
+
 def _level(unit: Unit) -> float:
     """The noise to feed in: that of the unit's most accurate form."""
     return min(map(unit.noise, unit.forms))
 
 
-def _noise(rng: np.random.Generator, shape: tuple[int, ...], axis: int, mean_square: float) -> Array:
-    noise = rng.random(shape, np.float32) - np.float32(0.5)
-    noise += _SYSTEMATIC * (rng.random((shape[axis], *[1] * (-axis - 1)), np.float32) - np.float32(0.5))
-    return noise * np.float32(math.sqrt(12 * mean_square))
+def _noise(rng: np.random.Generator, inlet: Inlet, shape: Shape, mean_square: float) -> Array:
+    channels = (shape[inlet.axis], *[1] * (-inlet.axis - 1))
+    # In a loop, the shape may be another in each trip.
+    noise = rng.random(channels if _is_in_a_loop(inlet.node) else shape, np.float32) - np.float32(0.5)
+    noise += _SYSTEMATIC * (rng.random(channels, np.float32) - np.float32(0.5))
+    return noise * np.float32(math.sqrt(12 * inlet.gain * mean_square))
 
 
-def _inlet_rule(model: Model, names: Mapping[str, str]) -> Rule:
-    """The rule that adds a new input of the model to each named layer's result. It adds those inputs now."""
+def _is_in_a_loop(node: Node) -> bool:
+    holder = owner(graph_of(node))
+    return holder is not None and (kind(holder) == "Loop" or _is_in_a_loop(holder))
+
+
+def _inlet_rule(model: Model, names: Mapping[Inlet, str]) -> Rule:
+    """The rule that adds a new input of the model at each inlet. It adds those inputs now."""
+    copy = ModelCopy(model)
     inlets = {
-        node: Value(name=names[name_of(node)], type=ir.TensorType(FLOAT))
-        for node in model.graph
-        if node.name in names
+        copy.node(inlet.node): (inlet, Value(name=name, type=ir.TensorType(FLOAT)))
+        for inlet, name in names.items()
     }
-    model.graph.inputs.extend(inlets.values())
+    model.graph.inputs.extend(noise for _, noise in inlets.values())
 
     def add_noise(g: Builder, node: Node) -> Outcome:
-        return (
-            g.replace(g.op("Add", g.op(kind(node), *node.inputs, like=node), inlets[node]))
-            if node in inlets
-            else None
-        )
+        if node not in inlets:
+            return None
+        inlet, noise = inlets[node]
+        if inlet.is_input:
+            new = g.node(kind(node), g.op("Add", node.inputs[0], noise), *node.inputs[1:], like=node)
+            return g.replace(*(b if a.name else None for a, b in zip(node.outputs, new.outputs, strict=True)))
+        return g.replace(g.op("Add", g.op(kind(node), *node.inputs, like=node), noise))
 
-    return Rule("add_noise", "int8", "", Stage.CONVERT, (op(LAYERS, name="node"),), add_noise)
+    return Rule("add_noise", "int8", "", Stage.CONVERT, (op(ANY_OP, name="node"),), add_noise)

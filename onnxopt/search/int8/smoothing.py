@@ -5,17 +5,15 @@ They are SmoothQuant's scaling of the channels, a centring, and a Hadamard rotat
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from onnx_ir import Value
 
 from onnxopt.analysis.affine import Affine, chain_to
-from onnxopt.analysis.layer import Layer
 from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import input_at, kind
-from onnxopt.graph.values import Array, constant, is_pinned, rank, readers
+from onnxopt.graph.values import Array, constant, rank
 from onnxopt.rewrite import Builder
 
 # A peak in one channel is spread over this many. More would gain little, and cost a larger product.
@@ -27,8 +25,8 @@ _HADAMARD = np.float32(_MIXED**-0.5) * np.where(
 FOLDED = Mark[bool]("folded")
 
 
-def can_rotate(layer: Layer) -> bool:
-    return layer.in_channels % _MIXED == 0 and rank(layer.x) is not None
+def can_rotate(x: Value, channels: int) -> bool:
+    return channels % _MIXED == 0 and rank(x) is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,30 +46,41 @@ class Smoothing:
         """Weights of [output, input] that undo the smoothing. The centre is left for the bias."""
         return self._rotated(matrix * self.divisors)
 
+    def restored(self, weights: Array) -> Array:
+        """The matrix that gave these smoothed weights. The rotation is its own inverse."""
+        return np.asarray(self._rotated(weights) / self.divisors)
+
     def _rotated(self, array: Array) -> Array:
         return np.asarray(
             (array.reshape(-1, _MIXED) @ _HADAMARD).reshape(array.shape) if self.rotates else array
         )
 
-    def build(self, g: Builder, layers: Sequence[Layer]) -> Value:
-        """The smoothed input of the layers."""
-        x, count = self._scaled(g, layers), len(self.divisors)
+    def build(self, g: Builder, x: Value, *, is_private: bool) -> Value:
+        """The smoothed form of x. If `is_private`, nothing else needs x as it is."""
+        own = Affine(x, 1 / self.divisors, -self.centre / self.divisors)
+        is_neutral = (self.divisors == 1).all() and not self.centre.any()
+        if is_private and not is_neutral and (folded := _into_norm(g, own) or _into_chain(g, own)):
+            FOLDED.set(folded, True)
+            return self._build_rotated(g, folded, rank(x))
+        return self._build_rotated(g, _built(g, own), rank(x))
+
+    def build_restored(self, g: Builder, rows: Value, factors: Array) -> Value:
+        """As `restored`, for rows of the smoothed weights that a model has looked up, times `factors`."""
+        unrotated = self._build_rotated(g, rows, rank(rows))
+        return _built(g, Affine(unrotated, factors / self.divisors, np.zeros_like(factors)))
+
+    def _build_rotated(self, g: Builder, x: Value, axes: int | None) -> Value:
         if not self.rotates:
             return x
-        same = [0] * ((rank(layers[0].x) or 1) - 1)
+        same, count = [0] * ((axes or 1) - 1), len(self.divisors)
         blocks = g.op("Reshape", x, [*same, count // _MIXED, _MIXED])
         return g.op("Reshape", g.op("MatMul", blocks, _HADAMARD), [*same, count])
 
-    def _scaled(self, g: Builder, layers: Sequence[Layer]) -> Value:
-        x = layers[0].x
-        own = Affine(x, 1 / self.divisors, -self.centre / self.divisors)
-        is_private = not is_pinned(x) and set(readers(x)) == {layer.node for layer in layers}
-        if is_private and (folded := _into_norm(g, own) or _into_chain(g, own)):
-            FOLDED.set(folded, True)
-            return folded
-        scaled = own.build(g)
-        assert scaled is not None
-        return scaled
+
+def _built(g: Builder, affine: Affine) -> Value:
+    result = affine.build(g)
+    assert result is not None
+    return result
 
 
 def _into_norm(g: Builder, own: Affine) -> Value | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,7 +32,9 @@ class SampleSplit:
         """Every second real sample calibrates. A single one is split along its batch, if it can be."""
         given = [trial for trial in trials if trial.is_real]
         parts = _rows(given[0], original) if len(given) == 1 else given
-        calibration = parts[::2][:_MOST_CALIBRATION]
+        # In the order of their sizes, both halves get the same mix, as of a decoder's prefills and steps.
+        even = sorted(parts, key=lambda trial: trial.elements)[::2]
+        calibration = even[:: math.ceil(len(even) / _MOST_CALIBRATION)]
         held_out = _without(parts, calibration) or parts
         return cls(calibration, held_out, _without(given, held_out))
 
