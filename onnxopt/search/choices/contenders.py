@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
@@ -13,12 +15,14 @@ from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.process import Feed, Runnable
 from onnxopt.runtime.timing import Race
 from onnxopt.search.choices.candidates import Candidate, best_variants
+from onnxopt.search.deadline import Deadline
 from onnxopt.search.guard.branching import add_guard
 from onnxopt.search.guard.envelope import Guard
 from onnxopt.search.passes import fuse
 from onnxopt.search.variants import VariantBuilder
 
-_ROUNDS = (3, 60)
+_LEAST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 3, 15, 60
+_SECONDS_PER_MODEL, _MOST_SECONDS_PER_MODEL = 0.3, 0.7
 
 
 class Contenders:
@@ -60,10 +64,18 @@ class Contenders:
 
         return self._runnable(driver) if add_guard(driver, guard, plain_model, self._common_names) else None
 
-    def race(self, models: Sequence[Runnable], seconds: float, threads: int | None = None) -> Race:
-        """The times of an average run of the workload, with a column for each model."""
+    def race(self, models: Sequence[Runnable], deadline: Deadline, threads: int | None = None) -> Race:
+        """The times of an average run of the workload, with a column for each model.
+
+        A slow model gets more than the least number of rounds only as far as the deadline allows.
+        """
         entrants = [(model, feed) for feed, _ in self._feeds for model in models]
-        times = self._job.timer.race(entrants, seconds=seconds, rounds=_ROUNDS, threads=threads)
+        race = functools.partial(self._job.timer.race, entrants, threads=threads)
+        times = race(seconds=_SECONDS_PER_MODEL * len(models), rounds=(_LEAST_ROUNDS, _MOST_ROUNDS))
+        if (missing := _ENOUGH_ROUNDS - len(times.rounds)) > 0 and deadline.seconds_left > 0:
+            seconds = min(deadline.seconds_left, _MOST_SECONDS_PER_MODEL * len(models))
+            more = race(seconds=seconds, rounds=(1, missing))
+            times = replace(times, rounds=times.rounds + more.rounds)
         return times.weighted([share for _, share in self._feeds])
 
     def _runnable(self, driver: Driver) -> Runnable:

@@ -32,7 +32,8 @@ _CANDIDATES_SHARE, _CONFIRM_SHARE, _LEAVE_OUT_SHARE = 0.5, 0.5, 0.55
 _SHARE_PER_SIZE = 0.1
 # The gain that the whole model must show for any choice to be kept.
 _LEAST_GAIN = 1 + NOISE
-_SECONDS_PER_MODEL = 0.3
+# And the gain for which some of them are worth a guard.
+_LEAST_GUARDED_GAIN = 1 + NOISE / 2
 # A candidate with this speed-up on its own is not doubted.
 _SURE = 1.2
 # Two sets of choices that differ in a smaller share of the work cannot be told apart in a race.
@@ -100,7 +101,9 @@ class ChoiceSearch:
 
     def _race(self, sets: Sequence[Sequence[Candidate]], threads: int | None = None) -> Race:
         models = list(map(self._contenders.with_choices, sets))
-        return self._contenders.race(models, _SECONDS_PER_MODEL * len(models), threads)
+        return self._contenders.race(
+            models, self._deadline.first(0 if threads else _LEAVE_OUT_SHARE), threads
+        )
 
     def _drop(self, candidates: Sequence[Candidate], reason: str) -> None:
         self._reasons.update({each.id: reason for each in candidates})
@@ -202,8 +205,8 @@ class ChoiceSearch:
         fallback = [each for each in self._kept if each.id not in self._guard.choices]
         behind_guard = [each for each in self._kept if each not in fallback]
         if (guarded := self._whole_model()) is not None:
-            times = contenders.race([contenders.with_choices(fallback), guarded], 2 * _SECONDS_PER_MODEL)
-            if times.speedup(1).median < _LEAST_GAIN:
+            times = contenders.race([contenders.with_choices(fallback), guarded], self._deadline)
+            if times.speedup(1).median < _LEAST_GUARDED_GAIN:
                 self._drop(behind_guard, "it needs a guard, with which the model is no faster")
 
     def _whole_model(self) -> Runnable | None:

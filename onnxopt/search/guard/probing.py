@@ -32,8 +32,11 @@ class _Step:
 
     feed: Feed
     extent: int
-    # Over the plain model, by model. It stays empty if the size takes too long to time.
-    speedups: dict[Runnable, float] = field(default_factory=dict)
+    # By model, relative to the first. It stays empty if the size takes too long to time.
+    speeds: dict[Runnable, float] = field(default_factory=dict)
+
+    def speedup(self, model: Runnable, over: Runnable) -> float | None:
+        return self.speeds[model] / self.speeds[over] if self.speeds else None
 
 
 class SizeProbe:
@@ -64,25 +67,20 @@ class SizeProbe:
     def loses(self, model: Runnable, beside: Sequence[Runnable] = ()) -> bool:
         """Whether the model loses to the plain one at an ordinary size. Those `beside` are timed too."""
         return any(
-            step.speedups.get(model, 1) < LOSS
+            (step.speedup(model, over=self._plain) or 1) < LOSS
             for sweep in self._sweeps
-            for step in self._walk(sweep, sweep.ordinary_steps, [model, *beside])
+            for step in self._walk(sweep, sweep.ordinary_steps, [self._plain, model, *beside])
         )
 
     def bounds(self, tuned: Runnable, fallback: Runnable) -> list[SizeBound]:
         """The limits of the sizes at which `tuned` was seen to be the faster of the two."""
-
-        def gain(step: _Step) -> float | None:
-            timed = step.speedups | {self._plain: 1.0}
-            return timed[tuned] / timed[fallback] if tuned in timed and fallback in timed else None
-
-        self._time(self._main, [tuned, fallback])
+        self._time(self._main, [fallback, tuned])
         found: dict[tuple[str, tuple[int, ...]], SizeBound] = {}
         winners = [self._shapes]
         for sweep in self._sweeps:
-            last = sweep.along.extent(self._shapes), gain(self._main) or 1.0
-            for step in self._walk(sweep, len(sweep.steps), [tuned, fallback]):
-                if (speedup := gain(step)) is None or speedup < _SLIGHT_LOSS:
+            last = sweep.along.extent(self._shapes), self._main.speedup(tuned, over=fallback) or 1.0
+            for step in self._walk(sweep, len(sweep.steps), [fallback, tuned]):
+                if (speedup := step.speedup(tuned, over=fallback)) is None or speedup < _SLIGHT_LOSS:
                     key = sweep.along.input, tuple(sweep.along.axes)
                     limit = _limit_between(*last, step.extent, speedup)
                     found[key] = _narrowed(found.get(key, sweep.along), limit, grows=sweep.grows)
@@ -99,14 +97,14 @@ class SizeProbe:
             if (sweep, number) not in self._steps:
                 self._steps[sweep, number] = self._find_step(sweep, number, last, models)
             if (step := self._steps[sweep, number]) is not None:
-                if step.speedups:
+                if step.speeds:
                     self._time(step, models)
                 last = step.extent
                 yield step
 
     def _find_step(self, sweep: Sweep, number: int, last: int, models: Sequence[Runnable]) -> _Step | None:
         """The first of the step's inputs that lies beyond the last extent, and that the model takes."""
-        seconds_at_start = _LEAST_RUNS * len({self._plain, *models}) * self._milliseconds / 1000
+        seconds_at_start = _LEAST_RUNS * len(set(models)) * self._milliseconds / 1000
         start = max(sweep.along.extent(self._shapes), 1)
         for whole in sweep.steps[number]():
             feed = whole if sweep.is_of_workload else self._cut(whole)
@@ -137,23 +135,21 @@ class SizeProbe:
         return self._timer.race([(self._plain, feed)], seconds=0, rounds=(1, 1)).milliseconds(0).median
 
     def _time(self, step: _Step, models: Sequence[Runnable]) -> None:
-        untimed = [
-            each for each in dict.fromkeys(models) if each != self._plain and each not in step.speedups
-        ]
-        if not untimed:
-            return
-        speedups = self._race(untimed, step.feed)
-        if any(LOSS - _DOUBT < each < LOSS for each in speedups):
-            speedups = [
-                math.sqrt(a * b) for a, b in zip(speedups, self._race(untimed, step.feed), strict=True)
-            ]
-        step.speedups.update(zip(untimed, speedups, strict=True))
+        """Race the models that have no speed at this step against one that has, or else against the first."""
+        anchor = next(iter(step.speeds), models[0])
+        if untimed := [each for each in dict.fromkeys(models) if each != anchor and each not in step.speeds]:
+            speedups = self._race([anchor, *untimed], step.feed)
+            if any(LOSS - _DOUBT < each < LOSS for each in speedups):
+                again = self._race([anchor, *untimed], step.feed)
+                speedups = [math.sqrt(a * b) for a, b in zip(speedups, again, strict=True)]
+            step.speeds |= {anchor: 1.0} | dict(zip(untimed, speedups, strict=True))
 
     def _race(self, models: Sequence[Runnable], feed: Feed) -> list[float]:
-        entrants = [(model, feed) for model in (self._plain, *models)]
+        """The speed-up of each other model over the first."""
+        entrants = [(model, feed) for model in models]
         times = self._timer.race(entrants, seconds=_RACE_SECONDS * len(entrants), rounds=_ROUNDS)
-        plain = times.milliseconds(0).median
-        least_to_cure = plain / (plain + _LEAST_LOSS_MILLISECONDS)
+        first = times.milliseconds(0).median
+        least_to_cure = first / (first + _LEAST_LOSS_MILLISECONDS)
         speedups = (times.speedup(index).median for index in range(1, len(entrants)))
         return [1.0 if least_to_cure < each < 1 else each for each in speedups]
 
