@@ -12,7 +12,7 @@ from onnxopt.check.trace import Trace
 from onnxopt.engine.attempt import Attempt
 from onnxopt.engine.pipeline import Pipeline
 from onnxopt.errors import CheckFailed
-from onnxopt.graph.calls import draws_noise, runs_unknown_op
+from onnxopt.graph.calls import runs_unknown_op
 from onnxopt.graph.model import Model
 from onnxopt.inputs.feeds import Trial
 from onnxopt.job import Job
@@ -31,15 +31,6 @@ _LEAST_LOSS = 0.04
 _LEAST_LOSS_MILLISECONDS = 0.02
 
 
-@dataclass(frozen=True)
-class _ByRegion:
-    """A run in which each rewrite was checked on its own."""
-
-    attempt: Attempt
-    regions: RegionCheck
-    trial: Trial | None
-
-
 @dataclass
 class Proof:
     """Runs the pipeline until its result passes the check and is no slower, denying the guilty rewrites."""
@@ -47,7 +38,6 @@ class Proof:
     pipeline: Pipeline
     rollbacks: list[Rollback] = field(default_factory=list)
     _denied: set[str] = field(default_factory=set)
-    _foreseen: _ByRegion | None = None
 
     @property
     def job(self) -> Job:
@@ -58,9 +48,9 @@ class Proof:
 
         There is a timing for each size of the workload, the main one first.
         """
+        attempt = Attempt(self.pipeline, model)
         if not self.job.options.verify:
-            return Attempt(self.pipeline, model), Check.skipped(), []
-        attempt = self._first_attempt(model)
+            return attempt, Check.skipped(), []
         while True:
             attempt, check = self._make_right(attempt)
             self.job.progress("Timing")
@@ -81,13 +71,6 @@ class Proof:
             self._roll_back(guilty.id, guilty.rule, f"the model ran at {speedup:.2f}x its speed")
             attempt = self._redo()
 
-    def _first_attempt(self, model: Model) -> Attempt:
-        """The first result. With random ops it is checked by region at once, which saves a second run."""
-        if not self.job.options.precision_spec.is_exact or not draws_noise(model, model.graph):
-            return Attempt(self.pipeline, model)
-        self._foreseen = self._by_region(model, self.job.reference.trials[:2])
-        return self._redo() if self.rollbacks else self._foreseen.attempt
-
     def _make_right(self, attempt: Attempt) -> tuple[Attempt, Check]:
         if self.job.reference.failure is not None:
             original = self.job.load()
@@ -99,13 +82,11 @@ class Proof:
             if verdict.excuse is None and verdict.doubt is None:
                 return attempt, Check.of(verdict)
             known = len(self.rollbacks)
-            run = self._foreseen
-            if run is None or run.attempt is not attempt or all(t is not run.trial for t in verdict.trials):
-                self.job.progress("Checking each rewrite on its own")
-                run = self._by_region(self.job.converted(self.job.load()), verdict.trials)
+            self.job.progress("Checking each rewrite on its own")
+            attempt, regions = self._by_region(verdict.trials)
             # After a rollback it is another model, which has yet to be checked as a whole.
             if len(self.rollbacks) == known:
-                return run.attempt, Check.of(verdict, run.regions)
+                return attempt, Check.of(verdict, regions)
             attempt = self._redo()
 
     def _pass_end_to_end(self, attempt: Attempt) -> tuple[Attempt, Verdict]:
@@ -124,8 +105,9 @@ class Proof:
         self.job.progress("Checking the outputs")
         return attempt.verdict()
 
-    def _by_region(self, model: Model, trials: Sequence[Trial]) -> _ByRegion:
-        reference = self.job.reference
+    def _by_region(self, trials: Sequence[Trial]) -> tuple[Attempt, RegionCheck]:
+        """A new run, in which each rewrite is checked on its own, on one of these inputs."""
+        reference, model = self.job.reference, self.job.converted(self.job.load())
         # A batch of one hides broadcasting faults, so the first input is the last resort.
         trial = min(trials, key=lambda each: (each is reference.trials[0], each.elements), default=None)
         feed = {} if trial is None else reference.feed_of(trial)
@@ -137,8 +119,7 @@ class Proof:
             self._roll_back(site.id, site.rule.name, problem)
             return Declined(f"it failed its check: {problem}")
 
-        attempt = Attempt(self.pipeline, model, denied=self._denied, inspector=inspect)
-        return _ByRegion(attempt, regions, trial)
+        return Attempt(self.pipeline, model, denied=self._denied, inspector=inspect), regions
 
     def _redo(self, limit: int | None = None) -> Attempt:
         model = self.job.converted(self.job.load())

@@ -85,3 +85,13 @@ def test_local_weights():
         "Conv",
     ]
     assert "local_weights" not in check(text, **WEIGHTS).rules
+
+
+def test_the_weight_of_a_product_becomes_local_only_two_graphs_down():
+    text = """(float[N,8] x, bool c, bool d) => (float[N,8] y) {
+        y = If(c) <then_branch = a () => (float[N,8] p) { p = MatMul(x, w) },
+                   else_branch = b () => (float[N,8] q) {
+            q = If(d) <then_branch = e () => (float[N,8] r) { n = Abs(x)  r = MatMul(n, w) },
+                       else_branch = f () => (float[N,8] s) { s = Neg(x) }> }> }"""
+    after = check(text, options={"target": "ort-cpu"}, w=np.eye(8, dtype=np.float32)[::-1] + 1)
+    assert [each.id for each in after.journal.rewrites if each.rule == "local_weights"] == ["local_weights@r"]

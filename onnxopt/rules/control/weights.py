@@ -2,27 +2,37 @@ from __future__ import annotations
 
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import kind
+from onnxopt.analysis.work import is_heavy
+from onnxopt.graph.nodes import kind, owner
 from onnxopt.graph.ops import CONVOLUTIONS
 from onnxopt.graph.values import dims, is_constant, size
-from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
+from onnxopt.rewrite import ANY_OP, Builder, Outcome, Stage, op, rule
 
 
-@rule(op(CONVOLUTIONS, name="conv"), stage=Stage.FINISH)
-def local_weights(g: Builder, conv: Node) -> Outcome:
+@rule(op(ANY_OP, name="layer"), stage=Stage.FINISH)
+def local_weights(g: Builder, layer: Node) -> Outcome:
     """Conv(x, W) = Conv(x, Reshape(W)), in a subgraph whose W is stored outside it.
 
-    ONNX Runtime gives its blocked layout only to a Conv whose weights belong to the Conv's own graph. It
-    folds the Reshape at load, which makes them so, while the file still holds them once.
+    ONNX Runtime gives its blocked layout only to a Conv whose weights belong to the Conv's own graph, and it
+    packs those of a MatMul or another product only if they are at most one graph further out. It folds the
+    Reshape at load, which makes them local, while the file still holds them once.
     """
+    if (holder := owner(g.graph)) is None or not is_heavy(layer):
+        return None
+    near = (g.graph,) if kind(layer) in CONVOLUTIONS else (g.graph, holder.graph)
 
-    def is_outer(value: Value | None) -> bool:
-        return value is not None and is_constant(value) and value.graph is not g.graph and bool(size(value))
+    def is_far(value: Value | None) -> bool:
+        has_elements = value is not None and is_constant(value) and bool(size(value) and dims(value))
+        return has_elements and value is not None and all(value.graph is not graph for graph in near)
 
-    x, *weights = conv.inputs
-    if not any(map(is_outer, weights)):
+    x, *weights = layer.inputs
+    if not any(map(is_far, weights)):
         return None
     local = (
-        g.op("Reshape", w, shape=[int(dim) for dim in dims(w) or ()]) if is_outer(w) else w for w in weights
+        g.op("Reshape", w, shape=[int(dim) for dim in dims(w) or ()]) if is_far(w) else w for w in weights
     )
-    return g.replace(g.op(kind(conv), x, *local, like=conv))
+    copy = g.node(kind(layer), x, *local, like=layer)
+    for old, new in zip(layer.outputs, copy.outputs, strict=True):
+        if not old.name:  # An optional result that is left out stays so.
+            new.name = ""
+    return g.replace(*(value if value.name is None else None for value in copy.outputs))

@@ -32,8 +32,9 @@ _CANDIDATES_SHARE, _CONFIRM_SHARE, _LEAVE_OUT_SHARE = 0.5, 0.5, 0.55
 _SHARE_PER_SIZE = 0.1
 # The gain that the whole model must show for any choice to be kept.
 _LEAST_GAIN = 1 + NOISE
-# And the gain for which some of them are worth a guard.
-_LEAST_GUARDED_GAIN = 1 + NOISE / 2
+# The gain for which choices are worth a guard's load time and memory. Those that need one only
+# as they lose at some size must gain beyond doubt.
+_LEAST_GAIN_BEHIND_GUARD, _LEAST_GAIN_BEHIND_SIZE_GUARD = 1.015, 1.04
 # A candidate with this speed-up on its own is not doubted.
 _SURE = 1.2
 # Two sets of choices that differ in a smaller share of the work cannot be told apart in a race.
@@ -204,10 +205,16 @@ class ChoiceSearch:
             return
         fallback = [each for each in self._kept if each.id not in self._guard.choices]
         behind_guard = [each for each in self._kept if each not in fallback]
-        if (guarded := self._whole_model()) is not None:
-            times = contenders.race([contenders.with_choices(fallback), guarded], self._deadline)
-            if times.speedup(1).median < _LEAST_GUARDED_GAIN:
-                self._drop(behind_guard, "it needs a guard, with which the model is no faster")
+        least = _LEAST_GAIN_BEHIND_GUARD if self._guard.peaks else _LEAST_GAIN_BEHIND_SIZE_GUARD
+
+        def gains(model: Runnable) -> bool:
+            times = contenders.race([contenders.with_choices(fallback), model], self._deadline)
+            return times.speedup(1).median >= least
+
+        if not gains(contenders.with_choices(self._kept)):
+            self._drop(behind_guard, "it needs a guard, and gains too little for that")
+        elif (guarded := self._whole_model()) is not None and not gains(guarded):
+            self._drop(behind_guard, "it needs a guard, with which the model is no faster")
 
     def _whole_model(self) -> Runnable | None:
         """The model with the kept choices and their guard. If none can be put in, those choices go."""

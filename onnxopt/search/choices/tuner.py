@@ -64,6 +64,7 @@ class Tuner:
                 plan = ChoiceSearch(self._job, driver, deadline, self._cut).run()
                 self.decisions, self._guard, self.conditions = plan.decisions, plan.guard, plan.tuned_for
                 self.seconds = deadline.clock() - deadline.start
+                self._job.progress("Rewriting")
         return self.decisions
 
     def choose(self, driver: Driver) -> Choices:
