@@ -28,6 +28,11 @@ class Window:
     def spans(self) -> tuple[int, ...]:
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True))
 
+    @property
+    def growth(self) -> tuple[int, ...]:
+        """How much longer than its input each axis of the result would be with a stride of 1."""
+        return tuple(a + b - span + 1 for a, b, span in zip(self.before, self.after, self.spans, strict=True))
+
     def keeps_size(self, axis: int) -> bool:
         return self.strides[axis] == 1 and self.before[axis] + self.after[axis] == self.spans[axis] - 1
 

@@ -29,6 +29,7 @@ ORDER = {
     "blocked": ("repairs",),
     "control": ("inlining", "ranks", "sequences", "subgraphs", "weights"),
     "conv": (
+        "branches",
         "fast",
         "flat",
         "gates",

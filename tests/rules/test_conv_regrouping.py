@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.kit import check, weights
+from tests.kit import batchnorm, check, model, rewrite, weights
 from tests.rules.test_conv_choices import SIZES, chosen
 
 
@@ -37,12 +37,13 @@ def test_depthwise_multiplier(inputs, multiplier, fires):
         ("p, q = Split<axis=1>(r)", True),
         ("p = Slice(r, zero, half, one)  q = Slice(r, half, end, one)", True),
         ("p = Slice(r, zero, end, one, two)  q = Slice(r, half, end, one)", False),
-        ("p, q = Split<axis=1>(r)  unused = Neg(r)", True),
+        ("p = Concat<axis=1>(r, x)  q = Slice(r, half, end, one)", True),
+        ("p = Softmax<axis=1>(r)  q = Slice(r, half, end, one)", False),
         ("m = Softmax<axis=1>(r)  p, q = Split<axis=1>(m)", False),
     ],
 )
 def test_split_before_conv(cut, fires):
-    text = f"""(float[N,3,H,W] x) => (float[N,32,H,W] y) {{
+    text = f"""(float[N,3,H,W] x) => (float[N,?,H,W] y) {{
         c = Conv(x, w, b)  s = Sigmoid(c)  silu = Mul(c, s)  r = Mul(silu, scale)  {cut}
         d = Conv(q, v)  y = Concat<axis=1>(p, d) }}"""
     parts = {"w": weights(32, 3, 1, 1), "b": weights(32), "v": weights(16, 16, 1, 1)}
@@ -199,3 +200,38 @@ def test_elu_by_exp(activation):
 def test_prelu_by_relu(steepness, fires):
     text = "(float[N,3,H,W] x) => (float[N,3,H,W] y) { y = PRelu(x, slope) }"
     chosen("prelu_by_relu", text, fires=fires, slope=weights(3, 1, 1) * steepness)
+
+
+BRANCHES = "(float[N,4,H,W] x) => (float[N,4,?,?] y) { a = Conv<%s>(x, w, b)  s = %s  y = Add(s, a) }"
+SAME = "pads=[1,1,1,1]"
+
+
+@pytest.mark.parametrize(
+    ("attributes", "groups", "second", "shape", "merges"),
+    [
+        (SAME, 1, "Conv(x, v, b)", (4, 4, 1, 1), True),
+        (f"{SAME}, strides=[2,2]", 2, "Conv<strides=[2,2], group=4>(x, v)", (4, 1, 1, 1), True),
+        (SAME, 1, "Conv<pads=[1,0,1,0], dilations=[2,1], group=2>(x, v)", (4, 2, 2, 1), True),
+        (SAME, 4, "Identity(x)", (1,), True),
+        (SAME, 1, "BatchNormalization(x, gamma, beta, mean, var)", (1,), True),
+        (SAME, 4, "Conv(x, v)", (4, 4, 1, 1), False),
+        (SAME, 1, "Conv<pads=[0,2,0,2]>(x, v)", (4, 4, 1, 5), False),
+        (SAME, 1, "Conv(x, v)", (1, 4, 1, 1), False),
+        (SAME, 1, "Relu(x)", (1,), False),
+    ],
+)
+def test_parallel_convs_merge(attributes, groups, second, shape, merges):
+    parts = {"w": weights(4, 4 // groups, 3, 3), "b": weights(4), "v": weights(*shape), **batchnorm(4)}
+    result = check(BRANCHES % (f"{attributes}, group={groups}", second), sizes=SIZES, **parts)
+    assert (result.ops == ["Conv"]) == merges
+
+
+def test_branch_of_another_size_is_broadcast_and_stays():
+    parts = {"w": weights(4, 4, 3, 3), "b": weights(4)}
+    sizes = ({"N": 1, "H": 3, "W": 3},)
+    check(BRANCHES % ("group=1", "Identity(x)"), sizes=sizes, becomes=["Conv", "Add"], **parts)
+
+
+def test_identity_stays_out_of_weights_that_will_be_narrowed():
+    proto = model(BRANCHES % (SAME, "Identity(x)"), w=weights(4, 4, 3, 3), b=weights(4))
+    assert "narrower type" in rewrite(proto, target="portable", precision="fp16").reasons

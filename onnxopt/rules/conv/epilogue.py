@@ -10,7 +10,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import Affine, as_affine, narrowed
 from onnxopt.analysis.clamp import as_clamp
-from onnxopt.graph.nodes import given_inputs, kind
+from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.ops import ELEMENTWISE
 from onnxopt.graph.values import FLOAT, Array, constant, dims, is_constant, is_pinned, readers
 from onnxopt.rewrite import Builder
@@ -84,6 +84,12 @@ class Epilogue:
                 assert affine is not None
                 result = Affine(copies[affine.x], placed(affine.scale), placed(affine.shift)).build(g)
                 assert result is not None
+            elif (
+                kind(node) == "PRelu" and (slope := constant(node.inputs[1])) is not None and slope.max() <= 1
+            ):
+                # PRelu's own kernel branches on each sign.
+                before = copies[first_input(node)]
+                result = g.op("Max", before, g.op("Mul", before, placed(slope)))
             else:
                 result = g.op(kind(node), *map(copy_of, node.inputs), like=node)
             copies[node.outputs[0]] = result

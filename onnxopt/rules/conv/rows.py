@@ -32,11 +32,8 @@ def convolve_rows(
 
 def is_never_empty(conv: Convolution) -> bool:
     """Whether the Conv accepts only images with pixels. Wide padding can make a result out of none."""
-    geometry = conv.window
-    return rank(conv.result) == 4 and all(
-        static_dim(conv.x, 2 + axis) or geometry.before[axis] + geometry.after[axis] < geometry.spans[axis]
-        for axis in (0, 1)
-    )
+    growth = enumerate(conv.window.growth, start=2)
+    return rank(conv.result) == 4 and all(static_dim(conv.x, axis) or added <= 0 for axis, added in growth)
 
 
 @dataclass(frozen=True)
@@ -103,10 +100,10 @@ class _RowConvolution:
         self._inputs = conv.layer.in_channels + -conv.layer.in_channels % block
         self._outputs = conv.layer.out_channels + -conv.layer.out_channels % block
         self._source = _parts(g, conv.x)
-        first, geometry = self._source[0], conv.window
+        first = self._source[0]
         self._batch, self._height = size_of(g, first.starts, [0]), size_of(g, first.starts, [2])
         self._width = size_of(g, first.matrix, [1])
-        growth = np.add(geometry.before, geometry.after) - geometry.spans + 1
+        growth = np.array(conv.window.growth)
         self._out_height = g.op("Add", self._height, growth[:1]) if growth[0] else self._height
         self._out_width = g.op("Add", self._width, growth[1:]) if growth[1] else self._width
         step = algorithm.outputs

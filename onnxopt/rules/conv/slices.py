@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from onnxopt.analysis.layer import Layer, as_layer
 from onnxopt.analysis.sample_shapes import sample_shape
 from onnxopt.graph.nodes import kind, operand
 from onnxopt.graph.slicing import span
-from onnxopt.graph.values import FLOAT, constant, is_pinned, only_reader, rank, readers, static_dim
+from onnxopt.graph.values import FLOAT, constant, is_pinned, only_reader, readers, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 from onnxopt.rules.conv.common import Convolution, as_convolution, stored_bias
 from onnxopt.rules.conv.epilogue import Epilogue, epilogue_of
@@ -66,33 +67,42 @@ def split_before_conv(g: Builder, node: Node, x: Value) -> Outcome:
     A Split or a Slice of channels leaves the blocked layout, and so does any Concat of its results.
     """
     conv, step = as_convolution(node), _step(node)
-    if conv is None or step is None or not (parts := _channel_parts(step.epilogue.result)):
+    if conv is None or step is None or not (wanted := _channel_runs(step.epilogue.result)):
         return None
-    if not is_as_fast_in_parts(g, conv, [part.stop - part.start for part in parts.values()]):
+    if not any(kind(reader) == "Conv" for value in wanted for reader in readers(value)):
         return None
-    if not any(kind(reader) == "Conv" for value in parts for reader in readers(value)):
+    whole, count = step.epilogue.result, conv.layer.out_channels
+    bounds = sorted({0, count, *(bound for run in wanted.values() for bound in run)})
+    runs = list(itertools.pairwise(bounds))
+    if len(runs) < 2 or not set(runs).issuperset(wanted.values()):
         return None
+    if not is_as_fast_in_parts(g, conv, [end - start for start, end in runs]):
+        return None
+    parts = {run: step.part(g, x, slice(*run)) for run in runs}
+    replacements = {value: parts[run] for value, run in wanted.items()}
+    if any(kind(reader) == "Concat" for reader in readers(whole)):
+        replacements[whole] = g.op("Concat", *parts.values(), axis=1)
     step.consume(g)
-    g.consume(*readers(step.epilogue.result))
-    return g.replace_values({value: step.part(g, x, channels) for value, channels in parts.items()})
+    return g.replace_values(replacements)
 
 
-def _channel_parts(image: Value) -> dict[Value, slice]:
-    """The runs of channels that the image is cut into, if nothing else reads it and they do not overlap."""
-    parts: dict[Value, slice] = {}
+def _channel_runs(image: Value) -> dict[Value, tuple[int, int]]:
+    """The start and the end of each run of channels that is cut from the image.
+
+    There are none unless all its other readers are Concats of channels, which can take it in parts.
+    """
+    runs: dict[Value, tuple[int, int]] = {}
     for node in readers(image):
-        if kind(node) == "Split" and operand(node, "axis") % 4 == 1 and rank(image) == 4:
-            start = 0
-            for value in node.outputs:
-                parts[value] = slice(start, start := start + (static_dim(value, 1) or 0))
-        elif kind(node) == "Slice" and (cut := span(node)) is not None and cut.axis == 1:
+        if kind(node) == "Slice" and (cut := span(node)) is not None and cut.axis == 1:
             if not (isinstance(cut.start, int) and isinstance(cut.end, int)):
                 return {}
-            parts[node.outputs[0]] = slice(cut.start, cut.end)
-        else:
+            runs[node.outputs[0]] = (cut.start, cut.end)
+        elif kind(node) not in ("Concat", "Split") or operand(node, "axis") % 4 != 1:
             return {}
-    total = sum(part.stop - part.start for part in parts.values())
-    return {} if is_pinned(image) or total > (static_dim(image, 1) or 0) else parts
+        elif kind(node) == "Split":
+            bounds = itertools.accumulate((static_dim(value, 1) or 0 for value in node.outputs), initial=0)
+            runs.update(zip(node.outputs, itertools.pairwise(bounds), strict=True))
+    return {} if is_pinned(image) else runs
 
 
 @rule(op("Conv", "x", name="node"), stage=Stage.CHOICE, variants=list(_SLICES))
