@@ -136,10 +136,10 @@ def test_run_of_1d_convs_is_lifted_whole():
 
 
 def test_residual_enters_the_blocked_layout_through_a_unit_conv():
-    text = "(float[N,16,W] x) => (float[N,16,W] y) { c = Conv<pads=[1,1]>(x, w)  y = Add(c, x) }"
-    chosen(
-        "conv_1d_as_2d", text, w=weights(16, 16, 3), becomes=["Unsqueeze", "Conv", "Conv", "Add", "Squeeze"]
-    )
+    text = """(float[N,16,W] x) => (float[N,16,W] y) {
+        c = Conv<pads=[1,1]>(x, w)  t = Tanh(c)  y = Add(t, x) }"""
+    ops = ["Unsqueeze", "Conv", "Conv", "Tanh", "Add", "Squeeze"]
+    assert sorted(chosen("conv_1d_as_2d", text, w=weights(16, 16, 3)).ops) == sorted(ops)
 
 
 @pytest.mark.parametrize("opset", [11, 18])

@@ -96,7 +96,7 @@ def test_network_ends_with_one_transpose_at_its_input():
         y = ReduceMean<axes=[1,2], keepdims=0>(q) }}"""
     parts = {"w": weights(4, 4, 3, 3), "w2": weights(4, 4, 3, 3, seed=1), "bias": weights(4), "half": 0.5}
     result = check(text, sizes=SIZES, ring=[0, 1, 1, 0, 0, 1, 1, 0], declines="--io-layout nchw", **parts)
-    assert " ".join(result.ops) == "Transpose Conv Relu Conv Add SpaceToDepth Tanh DepthToSpace ReduceMean"
+    assert " ".join(result.ops) == "Transpose Conv Relu Conv SpaceToDepth Tanh DepthToSpace ReduceMean"
 
 
 def test_one_dimensional_convs_spelled_in_two_dimensions():

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.fusable import as_activation
 from onnxopt.analysis.layer import Layer, as_layer
 from onnxopt.analysis.views import inverse, to_channels_first
-from onnxopt.graph.nodes import first_input, input_at, kind
-from onnxopt.graph.values import FLOAT, Array, constant, is_constant, only_reader
+from onnxopt.graph.nodes import first_input, given_inputs, input_at, kind, operand
+from onnxopt.graph.values import FLOAT, Array, constant, is_constant, only_reader, static_dim
 from onnxopt.graph.window import Window, window
 from onnxopt.rewrite import Builder, Declined, Patch
 
@@ -50,6 +53,16 @@ class Convolution:
     def bias(self) -> Array | None:
         return stored_bias(self.layer)
 
+    def shares(self) -> list[tuple[Value, Array]]:
+        """Each part of a Concat of channels that it reads, with its weights. Any other input is one part."""
+        concat = self.x.producer()
+        if concat is not None and kind(concat) == "Concat" and operand(concat, "axis") % (self.axes + 2) == 1:
+            parts = given_inputs(concat)
+            counts = [static_dim(part, 1) or 0 for part in parts]
+            if all(counts) and sum(counts) == self.layer.in_channels:
+                return list(zip(parts, np.split(self.weights(), np.cumsum(counts)[:-1], axis=1), strict=True))
+        return [(self.x, self.weights())]
+
     def activate(self, g: Builder, value: Value) -> Value:
         if (node := self.activation) is None:
             return value
@@ -72,6 +85,11 @@ def as_convolution(node: Node) -> Convolution | None:
 
 def stored_bias(layer: Layer) -> Array | None:
     return constant(input_at(layer.node, 2))
+
+
+def total(g: Builder, terms: Iterable[Value]) -> Value:
+    """The sum, in the order in which the runtime lets each later Conv add itself to it in place."""
+    return functools.reduce(lambda so_far, term: g.op("Add", term, so_far), terms)
 
 
 def channels_last(g: Builder, x: Value, axes: int) -> Value:

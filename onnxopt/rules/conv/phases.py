@@ -13,7 +13,7 @@ from onnx_ir import Node, Value
 from onnxopt.analysis.resize import repeat_factors, repeated
 from onnxopt.analysis.rounding import reorders
 from onnxopt.analysis.sizes import size_of
-from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
+from onnxopt.graph.nodes import first_input, kind, operand
 from onnxopt.graph.slicing import TO_THE_END
 from onnxopt.graph.values import Array, only_reader, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
@@ -111,9 +111,9 @@ def transposed_as_conv(g: Builder, node: Node) -> Outcome:
     return conv.replace(g, channels_first(g, _cropped(g, wide, geometry.before, full - ends), conv.axes))
 
 
-@rule(op("Conv", op({"Resize", "Concat"}, name="source"), name="node"), stage=Stage.CHOICE)
+@rule(op("Conv", op({"Resize", "Concat"}), name="node"), stage=Stage.CHOICE)
 @reorders()
-def conv_before_resize(g: Builder, node: Node, source: Node) -> Outcome:
+def conv_before_resize(g: Builder, node: Node) -> Outcome:
     """Conv(Resize(x), w) = the phases of a Conv of x with sums of w, interleaved, for a nearest Resize.
 
     Each tap that reads the same pixel of x is one product instead of many. Of a Concat, the inputs that are
@@ -122,14 +122,7 @@ def conv_before_resize(g: Builder, node: Node, source: Node) -> Outcome:
     conv = as_convolution(node)
     if conv is None or conv.axes != 2 or max(*conv.window.strides, *conv.window.dilations) > 1:
         return None
-    parts = [conv.x] if kind(source) == "Resize" else given_inputs(source)
-    counts = [static_dim(part, 1) or 0 for part in parts]
-    if (
-        not all(counts)
-        or sum(counts) != conv.layer.in_channels
-        or (kind(source) == "Concat" and operand(source, "axis") % 4 != 1)
-    ):
-        return None
+    parts, counts = zip(*((part, weights.shape[1]) for part, weights in conv.shares()), strict=True)
     resizes = {part: found for part in parts if (found := _doubling(part)) is not None}
     if not resizes or min(conv.window.kernel) == 1:
         return None

@@ -13,11 +13,11 @@ from onnxopt.analysis.resize import repeat_factors, sampling
 from onnxopt.analysis.rounding import EXPOSE_LEAKS, reorders
 from onnxopt.analysis.sample_shapes import sample_shape
 from onnxopt.analysis.sizes import known_dims, size_of
-from onnxopt.graph.nodes import DYNAMIC, first_input, given_inputs, input_at, kind, operand, opset_of
+from onnxopt.graph.nodes import DYNAMIC, first_input, input_at, kind, operand, opset_of
 from onnxopt.graph.shapes.symbols import quotient
-from onnxopt.graph.values import only_reader, static_dim
+from onnxopt.graph.values import only_reader
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
-from onnxopt.rules.conv.common import as_convolution
+from onnxopt.rules.conv.common import as_convolution, total
 
 # The coordinate transformations that the runtime's blocked kernel knows.
 _BLOCKED_TRANSFORMS = ("asymmetric", "align_corners", "half_pixel")
@@ -92,9 +92,9 @@ def _as_image_resize(node: Node | None) -> _ImageResize | None:
     return _ImageResize(node, None) if input_at(node, 3) is not None else None
 
 
-@rule(op("Conv", op({"Resize", "Concat"}, name="source"), name="node"), stage=Stage.CHOICE)
+@rule(op("Conv", op({"Resize", "Concat"}), name="node"), stage=Stage.CHOICE)
 @reorders()
-def pointwise_conv_before_resize(g: Builder, node: Node, source: Node) -> Outcome:
+def pointwise_conv_before_resize(g: Builder, node: Node) -> Outcome:
     """Conv(Concat(Resize(x), y), [a, b]) = Resize(Conv(x, a)) + Conv(y, b), for a 1x1 Conv.
 
     A Resize of any mode treats all channels alike, so the Conv can run on the smaller image.
@@ -102,23 +102,17 @@ def pointwise_conv_before_resize(g: Builder, node: Node, source: Node) -> Outcom
     conv = as_convolution(node)
     if conv is None or conv.axes != 2 or not conv.is_pointwise:
         return None
-    if kind(source) == "Concat" and operand(source, "axis") % 4 != 1:
-        return None
-    parts = [conv.x] if kind(source) == "Resize" else given_inputs(source)
-    counts = [static_dim(part, 1) or 0 for part in parts]
-    found = {part: _as_image_resize(part.producer()) for part in parts if only_reader(part)}
+    shares = conv.shares()
+    found = {part: _as_image_resize(part.producer()) for part, _ in shares if only_reader(part)}
     resizes = {part: resize for part, resize in found.items() if resize is not None}
-    if not resizes or not all(counts) or sum(counts) != conv.layer.in_channels:
+    if not resizes:
         return None
-    shares = zip(parts, np.split(conv.weights(), np.cumsum(counts)[:-1], axis=1), strict=True)
-    total: Value | None = None
-    # The resized parts go first, so that each Conv at the full size can add itself to the total in place.
+    terms: list[Value] = []
     for part, weights in sorted(shares, key=lambda share: share[0] not in resizes):
         resize = resizes.get(part)
-        term = g.op("Conv", resize.x if resize else part, weights, conv.bias() if total is None else None)
-        term = resize.apply(g, term) if resize else term
-        total = term if total is None else g.op("Add", term, total)
-    return g.replace(total)
+        term = g.op("Conv", resize.x if resize else part, weights, None if terms else conv.bias())
+        terms.append(resize.apply(g, term) if resize else term)
+    return g.replace(total(g, terms))
 
 
 @rule(op("Resize", "x", name="node"), stage=Stage.RUNTIME)

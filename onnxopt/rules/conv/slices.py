@@ -16,7 +16,7 @@ from onnxopt.graph.nodes import kind, operand
 from onnxopt.graph.slicing import span
 from onnxopt.graph.values import FLOAT, constant, is_pinned, only_reader, readers, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
-from onnxopt.rules.conv.common import Convolution, as_convolution, stored_bias
+from onnxopt.rules.conv.common import Convolution, as_convolution, stored_bias, total
 from onnxopt.rules.conv.epilogue import Epilogue, epilogue_of
 
 _SLICES = {"32 channels": 32, "64 channels": 64}
@@ -131,8 +131,9 @@ def hidden_channels_in_slices(g: Builder, node: Node, x: Value, variant: str) ->
     hidden = [functools.reduce(lambda value, step: step.part(g, value, each), steps, x) for each in slices]
     if last is None:
         return g.replace_values({steps[-1].epilogue.result: g.op("Concat", *hidden, axis=1)}, note=variant)
-    total = g.op("Conv", hidden[0], last.weights()[:, slices[0]], last.bias())
-    for value, channels in zip(hidden[1:], slices[1:], strict=True):
-        total = g.op("Add", g.op("Conv", value, last.weights()[:, channels]), total)
+    terms = (
+        g.op("Conv", value, last.weights()[:, channels], None if channels.start else last.bias())
+        for value, channels in zip(hidden, slices, strict=True)
+    )
     g.consume(last.layer.node)
-    return g.replace_values({last.layer.node.outputs[0]: total}, note=variant)
+    return g.replace_values({last.layer.node.outputs[0]: total(g, terms)}, note=variant)
