@@ -89,3 +89,4 @@ Contender = Tool | Unchanged
 
 ORIGINAL = Unchanged("original", "onnxruntime")
 OPENVINO = Unchanged("OpenVINO fp32", "openvino")
+STATIC_OPENVINO = Unchanged("OpenVINO fp32, fixed size", "openvino, static shapes")

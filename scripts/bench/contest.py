@@ -121,7 +121,7 @@ class Unmeasurable(Exception):
 
 def _attempt(trial: Trial) -> dict[str, Outcome] | str:
     """The outcomes, or what ended the process."""
-    needs_openvino = any(runtime == "openvino" for _, runtime in trial.entrants.values())
+    needs_openvino = any(runtime != "onnxruntime" for _, runtime in trial.entrants.values())
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "outcomes")
         command = module_command("openvino" if needs_openvino else None, "scripts.bench.trial", answer)

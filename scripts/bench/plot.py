@@ -13,7 +13,11 @@ TITLES = {
     "recent": "Recent networks",
     "convolutional": "The first nine",
 }
-STYLES = {"color": "#1f6feb", "marker": "o", "zorder": 3}, {"color": "#d97706", "marker": "x", "zorder": 2}
+STYLES = (
+    {"color": "#1f6feb", "marker": "o", "zorder": 3},
+    {"color": "#d97706", "marker": "x"},
+    {"color": "#8c8c8c", "marker": "+"},
+)
 TICKS = 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 6, 8
 
 # By group, model and tool. A tool that failed has None.
@@ -43,7 +47,7 @@ def draw(speedups: Speedups, path: str) -> None:
         *(value for panel in panels for dots in panel.collections for _, value in dots.get_offsets()),
     ]
     panels[0].set_ylim(min(values) / 1.1, max(values) * 1.1)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=150, metadata={"Date": None} if path.endswith(".svg") else None)
 
 
@@ -60,7 +64,7 @@ def _draw_group(panel: plt.Axes, title: str, models: dict[str, dict[str, float |
     panel.axhline(1, color="black", linewidth=0.8)
     panel.set_xticks(range(len(names)), names, rotation=90)
     panel.set_xlim(-1, len(names))
-    panel.set_title(f"{title}\n{' against '.join(f'{mean:.2f}x' for mean in means)}", fontsize=9)
+    panel.set_title(f"{title}\n{' / '.join(f'{mean:.2f}x' for mean in means)}", fontsize=9)
     panel.grid(color="#eeeeee")
     panel.spines[["top", "right"]].set_visible(False)
 

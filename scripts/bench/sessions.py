@@ -1,6 +1,7 @@
 """Models loaded in ONNX Runtime or in OpenVINO, set up alike for every contender."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
@@ -9,13 +10,18 @@ import onnxruntime
 
 from scripts.feeds import Feed
 
-RuntimeName = Literal["onnxruntime", "openvino"]
+RuntimeName = Literal["onnxruntime", "openvino", "openvino, static shapes"]
 # Runs a loaded model, and returns its outputs in order.
 Run = Callable[[Feed], list[np.ndarray]]
 
 
 def load(path: Path, runtime: RuntimeName, threads: int) -> Run:
-    return _in_openvino(path, threads) if runtime == "openvino" else runner(open_session(path, threads))
+    if runtime == "onnxruntime":
+        return runner(open_session(path, threads))
+    if runtime == "openvino":
+        return _in_openvino(path, threads)
+    compiled_for = cache(partial(_in_openvino, path, threads))
+    return lambda feed: compiled_for(tuple((name, data.shape) for name, data in feed.items()))(feed)
 
 
 def open_session(path: Path, threads: int, *, optimized: bool = True) -> onnxruntime.InferenceSession:
@@ -36,7 +42,8 @@ def runner(session: onnxruntime.InferenceSession) -> Run:
     return lambda feed: session.run(None, feed | {name: feed[name][:count] for name, count in fixed.items()})
 
 
-def _in_openvino(path: Path, threads: int) -> Run:
+def _in_openvino(path: Path, threads: int, shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()) -> Run:
+    """The model as it is, or compiled for the inputs' `shapes` alone."""
     import openvino
 
     settings = {
@@ -48,6 +55,10 @@ def _in_openvino(path: Path, threads: int) -> Run:
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         "ENABLE_CPU_PINNING": False,  # it would pin the thread that ONNX Runtime's sessions run on too
     }
-    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    core = openvino.Core()
+    model = core.read_model(path)
+    if shapes:
+        model.reshape({name: openvino.PartialShape(list(shape)) for name, shape in shapes})
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
     # As with ONNX Runtime, nothing is copied. The outputs hold until the next run.
     return lambda feed: list(request.infer(feed, share_inputs=True, share_outputs=True).values())

@@ -1,7 +1,7 @@
 """What is compared with what. A new comparison is an entry in SUITES; a new peer, a function in peers.py."""
 
 from scripts.bench import tables, workload_tables
-from scripts.bench.contenders import OPENVINO, Onnxopt, Peer
+from scripts.bench.contenders import OPENVINO, STATIC_OPENVINO, Onnxopt, Peer
 from scripts.bench.errors import relative_l2
 from scripts.bench.suite import Suite
 
@@ -11,7 +11,9 @@ USER_INPUTS = " ".join(f"--broadcast user_{name}" for name in ("id", "categories
 
 SUITES = {
     "default": Suite(
-        (Onnxopt(), OPENVINO), "convolutional recent zoo", (tables.speed_by_model, tables.speed_by_group)
+        (Onnxopt(), OPENVINO, STATIC_OPENVINO),
+        "convolutional recent zoo",
+        (tables.speed_by_model, tables.speed_by_group),
     ),
     "simplifiers": Suite((Onnxopt(), *SIMPLIFIERS, Peer("onnxscript")), "convolutional"),
     "transformers": Suite((Onnxopt(), Peer("ort_transformers", environment="torch")), "transformer"),
