@@ -1,8 +1,10 @@
+import numpy as np
 import onnx
 import pytest
 
 from onnxopt.report.files import write_report
 from tests.kit import FakeTimer, assert_same, feed_for, model, optimize, run, weights
+from tests.rules.test_trimming import MASKED_MEAN, encoder
 
 NETWORK = model(
     "(float[N,3,8,8] x) => (float[N,4,6,6] y) { c = Conv(x, w)  y = Erf(c) }", w=weights(4, 3, 3, 3)
@@ -56,3 +58,39 @@ def test_a_size_that_loses_on_two_threads_gives_way(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 2)
     _, report = tuned(TimerByRows({1: 0.5, 4: 0.7}, on_two={1: 1.3, 4: 0.9}))
     assert report.tuning.decisions[0].chosen == "4 rows"
+
+
+def test_texts_are_sorted_trimmed_and_quantized():
+    before, lengths = encoder(MASKED_MEAN), np.arange(1, 9)[:, None]
+    samples = [
+        feed_for(before, {"N": 8, "S": 8, "keep": np.arange(8) < np.roll(lengths, seed)}, seed)
+        for seed in range(8)
+    ]
+
+    def seconds(data, feed, is_region):
+        return (
+            (0.5 if rows_in(data) == 4 else 1)
+            * (0.3 if b"MatMulInteger" in data or b"Quantize" in data else 1)
+            / 1000
+        )
+
+    after, report = optimize(
+        before, timer=FakeTimer(seconds), tune=30, samples=samples, precision="int8", max_error=0.3
+    )
+    assert report.tuning.decisions[0].chosen == "4 rows by length" and report.tuning.int8
+    assert {"trim_padding", "quantize", "batch_in_pieces"} <= {each.rule for each in report.rewrites}
+    assert not report.rollbacks
+    assert_same(run(before, samples[0]), run(after, samples[0]), tolerance=0.3)
+
+
+def test_strips_are_tried_only_on_a_large_input():
+    text = "(float[N,3,H,W] x) => (float[N,3,H,W] y) { c = Conv(x, a)  t = Erf(c)  y = Conv<pads=[1,1,1,1]>(t, b) }"
+    before = model(text, a=weights(64, 3, 1, 1), b=weights(3, 64, 3, 3))
+    timer = FakeTimer(lambda data, *_: 0.0005 if b"Loop" in data else 0.001)
+
+    def decisions(height):
+        settings = {"shapes": {"x": (1, 3, height, 256)}, "only": ["schedule"], "verify": False}
+        return optimize(before, timer=timer, tune=30, **settings)[1].tuning.decisions
+
+    assert [(each.rule, each.reason) for each in decisions(256)] == [("chain_in_strips", "faster")]
+    assert decisions(64) == []
