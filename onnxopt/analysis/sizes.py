@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import first_input, given_inputs, kind, upstream
+from onnxopt.graph.nodes import first_input, given_inputs, kind, operand, upstream
 from onnxopt.graph.ops import MEASURES
 from onnxopt.graph.shapes.symbols import Dim, Symbolic, quotient
-from onnxopt.graph.values import Dims, dims, is_float, rank, static_dim
+from onnxopt.graph.values import Dims, dims, is_float, is_pinned, rank, readers, static_dim
 from onnxopt.rewrite import Builder
 from onnxopt.rewrite.builder import Unavailable
 
@@ -136,3 +136,29 @@ def measured_by(nodes: Iterable[Node]) -> list[Value]:
         value.producer() for value in (*settings, *(v for node in arithmetic for v in given_inputs(node)))
     )
     return [first_input(node) for node in dict.fromkeys(sources) if node and kind(node) in MEASURES]
+
+
+def only_data_reader(value: Value) -> Node | None:
+    """The one node that needs the value's elements, if nothing else does. Shape nodes may read it too."""
+    found = [node for node in readers(value) if kind(node) != "Shape" or node.graph is not value.graph]
+    return found[0] if len(found) == 1 and not is_pinned(value) and found[0].graph is value.graph else None
+
+
+def remeasured(g: Builder, value: Value, at_hand: Sequence[Value]) -> dict[Value, Value]:
+    """Replacements for the results of the value's Shape nodes, so that the value itself can go."""
+    shapes = (node for node in readers(value) if kind(node) == "Shape")
+    return {
+        node.outputs[0]: shape_tensor(
+            g, known_dims(value)[operand(node, "start") : operand(node, "end")], at_hand
+        )
+        for node in shapes
+    }
+
+
+def remeasured_along(g: Builder, chain: Sequence[Node]) -> dict[Value, Value]:
+    """As `remeasured`, for the results of a chain of nodes, each from what comes before it."""
+    results, found = {node.outputs[0] for node in chain}, {}
+    for count, node in enumerate(chain, start=1):
+        at_hand = [value for value in measured_by(chain[:count]) if value not in results]
+        found.update(remeasured(g, node.outputs[0], [*at_hand, first_input(chain[0])]))
+    return found

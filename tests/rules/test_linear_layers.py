@@ -116,8 +116,9 @@ def test_without_a_bias_no_gemm_is_offered():
 
 
 def test_a_layer_is_composed_with_the_pointwise_conv_behind_its_views():
-    text = """(float[N,6,4] x) => (float[N,12,2,3] y) {
-        p = MatMul(x, w)  h = Add(p, b)  t = Transpose<perm=[0,2,1]>(h)  r = Reshape(t, image)  y = Conv(r, v, c) }"""
+    text = """(float[N,6,4] x) => (float[N,12,2,3] y, int64[4] size) {
+        p = MatMul(x, w)  h = Add(p, b)  t = Transpose<perm=[0,2,1]>(h)  r = Reshape(t, image)
+        size = Shape(r)  y = Conv(r, v, c) }"""
     constants = {"w": weights(4, 8), "b": weights(8), "v": weights(12, 8, 1, 1), "c": weights(12)}
     after = check(text, options=ORT, image=[0, 8, 2, 3], **constants)
     assert (after.ops.count("MatMul"), after.ops.count("Conv")) == (1, 0)

@@ -9,18 +9,26 @@ from onnxopt.analysis.affine import as_biased, swamps
 from onnxopt.analysis.layer import as_layer
 from onnxopt.analysis.reshapes import reshape
 from onnxopt.analysis.rounding import reorders
-from onnxopt.analysis.sizes import known_dims, measured_by
+from onnxopt.analysis.sizes import known_dims, measured_by, only_data_reader, remeasured_along
 from onnxopt.analysis.subaxis import SubAxis, axis_after_reshape
 from onnxopt.graph.nodes import first_input, kind, perm_of
 from onnxopt.graph.ops import VIEWS
-from onnxopt.graph.values import only_reader, rank
+from onnxopt.graph.values import rank
 from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
 from onnxopt.rules.matmul.region import as_linear
 
 _MOST_VIEWS = 4
 
 
-@rule(op({"Gemm", "MatMul"}, None, const("w"), name="node"), stage=Stage.RUNTIME)
+@rule(
+    op(
+        {"Conv", "Gemm", "MatMul"},
+        op(VIEWS | {"Add", "Gemm", "MatMul"}, shared=True),
+        const("w"),
+        name="node",
+    ),
+    stage=Stage.RUNTIME,
+)
 @reorders()
 def compose_linear_layers(g: Builder, node: Node, w: Value) -> Outcome:
     """(x·A + a)·B + b = x·(A·B) + (a·B + b), where that is less work.
@@ -28,17 +36,16 @@ def compose_linear_layers(g: Builder, node: Node, w: Value) -> Outcome:
     Reshapes and Transposes that keep the channels together may lie between the two, and the second may be a
     1x1 Conv.
     """
-    first, after = as_linear(node), only_reader(node.outputs[0])
-    if first is None or after is None:
+    second = as_layer(node) if kind(node) == "Conv" else as_linear(node)
+    if second is None or not second.is_pointwise or not (count := rank(second.x)):
         return None
-    biased = as_biased(after.outputs[0])
-    start = (after if biased else node).outputs[0]
-    views, axes = _views_after(start)
-    last = views[-1].outputs[0] if views else start
-    if (reader := only_reader(last)) is None or first_input(reader) is not last:
+    views, axes = _views_before(second.x, second.in_axis % count)
+    start = first_input(views[0]) if views else second.x
+    biased = as_biased(start)
+    product = (biased.x if biased else start).producer()
+    if product is None or (first := as_linear(product)) is None or axes[0] != (rank(start) or 0) - 1:
         return None
-    second = as_layer(reader) if kind(reader) == "Conv" else as_linear(reader)
-    if second is None or not second.is_pointwise or axes[-1] != second.in_axis % (rank(last) or 1):
+    if not (only_data_reader(start) and only_data_reader(product.outputs[0])):
         return None
     depth, middle, width = first.in_channels, first.out_channels, second.out_channels
     if depth * width > middle * (depth + width):
@@ -49,28 +56,35 @@ def compose_linear_layers(g: Builder, node: Node, w: Value) -> Outcome:
         return None
     result = g.op("MatMul", first.x, (first.matrix() @ later).astype(np.float32))
     result = g.op("Add", result, bias.astype(np.float32)) if bias.any() else result
+    chain = [first.node, *([biased.add] if biased else []), *views]
+    at_hand = [value for value in measured_by(views) if value.producer() not in chain]
     for view, axis in zip(views, axes[1:], strict=True):
         if kind(view) == "Transpose":
             result = g.op("Transpose", result, like=view)
         else:
             shape = SubAxis(axis, middle).within(known_dims(view.outputs[0]), width)
-            result = reshape(g, result, shape, at_hand=measured_by(views))
-    g.consume(node, *views, reader)
-    return g.replace_values({reader.outputs[0]: result})
+            result = reshape(g, result, shape, at_hand=at_hand)
+    g.consume(*chain, node)
+    return g.replace_values({**remeasured_along(g, chain), node.outputs[0]: result})
 
 
-def _views_after(value: Value) -> tuple[list[Node], list[int]]:
-    """The views that alone follow the value and keep its last axis whole, and where each value has it."""
+def _views_before(value: Value, axis: int) -> tuple[list[Node], list[int]]:
+    """The views that serve only the value and keep this axis whole, and where each value has that axis."""
     views: list[Node] = []
-    axes = [(rank(value) or 0) - 1]
-    while len(views) < _MOST_VIEWS and (view := only_reader(value)) is not None and kind(view) in VIEWS:
-        before, after = known_dims(value), known_dims(view.outputs[0])
+    axes = [axis]
+    while (
+        len(views) < _MOST_VIEWS
+        and (view := value.producer())
+        and kind(view) in VIEWS
+        and only_data_reader(value)
+    ):
+        source = first_input(view)
         if kind(view) == "Transpose":
-            axes.append(perm_of(view).index(axes[-1]))
-        elif (axis := axis_after_reshape(axes[-1], before, after)) is not None:
-            axes.append(axis)
+            axes.insert(0, perm_of(view)[axes[0]])
+        elif (earlier := axis_after_reshape(axes[0], known_dims(value), known_dims(source))) is not None:
+            axes.insert(0, earlier)
         else:
             break
-        views.append(view)
-        value = view.outputs[0]
+        views.insert(0, view)
+        value = source
     return views, axes

@@ -11,8 +11,8 @@ from onnxopt.analysis.affine import Biased, as_biased
 from onnxopt.analysis.emptiness import never_empty
 from onnxopt.analysis.layer import Layer
 from onnxopt.analysis.reshapes import reshape
-from onnxopt.analysis.sizes import known_dims, measured_by, shape_tensor
-from onnxopt.graph.nodes import first_input, kind, operand, perm_of, upstream
+from onnxopt.analysis.sizes import known_dims, measured_by, remeasured, shape_tensor
+from onnxopt.graph.nodes import first_input, kind, perm_of, upstream
 from onnxopt.graph.ops import RESHAPING
 from onnxopt.graph.shapes.symbols import maximum, product
 from onnxopt.graph.values import (
@@ -110,10 +110,8 @@ class _Writer(abc.ABC):
             outside = [node for node in readers(old) if node not in region.nodes]
             if is_pinned(old) or any(kind(node) != "Shape" for node in outside):
                 replacements[old] = self.leave(new[old], old)
-                continue
-            for node in outside:  # Leaving the form would be a copy, only to be measured.
-                wanted = known_dims(old)[operand(node, "start") : operand(node, "end")]
-                replacements[node.outputs[0]] = shape_tensor(g, wanted, self.at_hand)
+            else:  # Leaving the form would be a copy, only to be measured.
+                replacements.update(remeasured(g, old, self.at_hand))
         g.consume(*region.nodes)
         return g.replace_values(replacements, note=counted(len(region.layers), "layer"))
 
