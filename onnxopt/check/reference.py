@@ -26,6 +26,8 @@ from onnxopt.runtime.process import Feed, RunFailed, Runnable, Session
 
 # No model was made for an edge case, so it may round this many times worse there.
 _EDGE_SLACK = 10
+# For activation samples. They miss the few large elements that set a deep layer's rounding error.
+_INNER = Tolerance(slack=10)
 
 
 @dataclass(frozen=True)
@@ -183,7 +185,7 @@ class Reference(Original):
         if problems:
             return max(problems, key=lambda verdict: verdict.failed)
         inner = _worst_by_name(
-            {name: Tolerance().compare(want, result[name]) for name, want in wanted if name in result}
+            {name: _INNER.compare(want, result[name]) for name, want in wanted if name in result}
             for wanted, result in ((trial.activation_samples.items(), result) for trial, result in pairs)
         )
         doubts += [f"{sampled_value(name)} {each.problem}" for name, each in inner.items() if each.problem]

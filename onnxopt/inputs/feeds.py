@@ -30,6 +30,8 @@ _MOST_SETTINGS = 4
 _MOST_BRANCHES = 4
 # Where integers have a meaning that we do not see, they are capped at these in turn, for a few shapes.
 _CAPS, _SHAPES_FOR_A_CAP = (1, 0), 4
+# An input that is only checked may have this many elements, or else twice those of the first.
+_CHEAP_ELEMENTS = 2**17
 # A decoder reads a prompt once, and then writes some dozens of tokens.
 _PREFILL_SHARE = 1 / 64
 
@@ -51,7 +53,7 @@ class Trial:
 
     @property
     def elements(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))
+        return _elements(self.shapes)
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,10 @@ def choose_trials(
 
 def _shapes_of(feed: Feed) -> Shapes:
     return {name: data.shape for name, data in feed.items() if isinstance(data, np.ndarray)}
+
+
+def _elements(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
 
 
 def _has(feed: Feed, given: Shapes) -> bool:
@@ -164,9 +170,11 @@ class _Maker:
         """Inputs of other sizes than the first, and inputs that take the branches that none has taken."""
         sizes, trials = self.sizes, []
         base = {name: known[0].shapes.get(name, shape) for name, shape in sizes.axes.shapes({}).items()}
+        most = max(2 * _elements(base), _CHEAP_ELEMENTS)
         for variant, variation in enumerate(VARIATIONS, start=1):
+            candidates = (each for each in sizes.near(base, variation) if _elements(each) <= most)
             with contextlib.suppress(RunFailed):
-                trials.append(self._accepted(itertools.chain(sizes.near(base, variation), [base]), variant))
+                trials.append(self._accepted(itertools.chain(candidates, [base]), variant))
         for flipped in itertools.islice(self._other_branches([*known, *trials]), _MOST_BRANCHES):
             candidates = itertools.chain(sizes.near(base, VARIATIONS[0]), sizes.first({}, base))
             with contextlib.suppress(RunFailed):

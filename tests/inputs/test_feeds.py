@@ -262,3 +262,8 @@ def test_a_map_gets_the_keys_that_the_model_knows():
 def test_integers_of_unknown_meaning_are_made_smaller_until_they_fit():
     text = "(int64[N,S] x) => (float[N,S] y) { i = Mul(x, two) y = Gather(table, i) }"
     assert [set(feed["x"].flat) for feed in feeds(text, two=2, table=weights(3))] == [{0, 1}] * 3
+
+
+def test_a_large_input_is_checked_at_no_more_than_twice_its_size():
+    found = feeds("(float[N,3,224,224] x) => (float[] y) { y = Relu(x) }")
+    assert [len(feed["x"]) for feed in found] == [1, 2, 1]
