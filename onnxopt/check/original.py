@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx.inliner
 
 from onnxopt.check.activations import activation_samples, layer_inputs
 from onnxopt.check.measure import Measure
@@ -15,6 +16,7 @@ from onnxopt.check.noise import nudged
 from onnxopt.check.parts import Part, joined_parts
 from onnxopt.check.probes import data_dependent_outputs, find_probes, fragility, noisy_values, saturations
 from onnxopt.check.ties import decisions
+from onnxopt.errors import BadInput
 from onnxopt.graph.io.load import load
 from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
@@ -75,7 +77,7 @@ class Original:
             probed = runnable(source, self._probes + self._inner)
             with self._session(probed) as session:
                 run = functools.partial(self._trial, session)
-                self.trials, self.sizes = choose_trials(model, request, run, lambda: load(source))
+                self.trials, self.sizes = choose_trials(model, request, run, lambda: _inlined(source))
                 self._edges = Edges(model, self.sizes.axes)
                 if looks_inside:  # That spares loading the original again.
                     self._try_edges(session)
@@ -179,3 +181,12 @@ class Original:
     def _run(self, model: Runnable, feeds: Sequence[Feed], *, optimized: bool) -> list[Feed]:
         with self._runtime.session(model, optimized=optimized) as session:
             return [self._adapter.expected(feed, session.run(feed)) for feed in feeds]
+
+
+def _inlined(source: Source) -> Model:
+    """A fresh copy of the model, with its functions inlined where that needs no copy of external weights."""
+    model = load(source)
+    if model.ir.functions and not source.contents.has_external_data:
+        with contextlib.suppress(RuntimeError, BadInput, onnx.checker.ValidationError):
+            return load(Source(onnx.inliner.inline_local_functions(source.read())))
+    return model

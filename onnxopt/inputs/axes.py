@@ -60,7 +60,7 @@ class Axes:
         ]
         # The symbols of the dims that are declared as dynamic, though the graph takes one size only.
         self.fixed = fixed
-        self.batch = self._batch_axes(model, values)
+        self.batch = self._batch_axes(model, values, constraints)
         others = [axis for axis in self.all if axis not in self.batch]
         # A decoder's cache holds the tokens so far. Its mask covers those and the new ones.
         own = [axis for axis in others if not axis.mentions("encoder")]
@@ -73,7 +73,11 @@ class Axes:
         # The axes that count a decoder's new tokens.
         self.tokens = self._token_axes(values)
 
-    def _batch_axes(self, model: Model, values: Mapping[str, Value]) -> list[Axis]:
+    def _batch_axes(
+        self, model: Model, values: Mapping[str, Value], constraints: Sequence[Constraint]
+    ) -> list[Axis]:
+        uses = {name: uses_of(value) for name, value in values.items()}
+        indexed = {dim for each in uses.values() for dim in each.tables if dim is not None}
         recurrent = (node for node in model.nodes() if kind(node) in ("GRU", "LSTM", "RNN"))
         steps = {shape[0] for n in recurrent if not operand(n, "layout") and (shape := dims(n.inputs[0]))}
         found = [axis for axis in self.all if "batch" in axis.label.lower() and axis.rank > 1]
@@ -83,10 +87,13 @@ class Axes:
             second = [each for each in self.all if (each.input, each.index) == (axis.input, 1)]
             if axis.symbol in steps or _SEQUENCE_LABEL.search(axis.label.lower()):
                 found += second if axis.rank > 2 or axis.symbol in steps else []
-            else:
+            elif axis.symbol not in indexed:  # As the nodes of a graph are by its edges.
                 found.append(axis)
+        symbols = {axis.symbol for axis in found}
+        ties = [{each.left, each.right} for each in constraints if each.relation == "=="]
+        found += [a for a in self.all if any(a.symbol in pair and pair & symbols for pair in ties)]
         labels = {axis.label for axis in found if axis.label}
-        lengths = [axis for axis in self.all if axis.rank == 1 and uses_of(values[axis.input]).is_length]
+        lengths = [axis for axis in self.all if axis.rank == 1 and uses[axis.input].is_length]
         return [axis for axis in self.all if axis in found + lengths or axis.label in labels]
 
     def _find_token_input(self, values: Mapping[str, Value]) -> str | None:

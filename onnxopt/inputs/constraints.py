@@ -95,7 +95,10 @@ def _equal_pairs(node: Node) -> Iterator[tuple[Dim | None, Dim | None]]:
         axis, index, other_axis = _MATCHING[op]
         yield dim_at(x, axis), dim_at(input_at(node, index), other_axis)
         if op in ("GRU", "LSTM", "RNN") and not operand(node, "layout"):
-            yield from ((dim_at(x, 1), dim_at(input_at(node, i), at)) for i, at in ((4, 0), (5, 1), (6, 1)))
+            yield dim_at(x, 1), dim_at(input_at(node, 4), 0)
+            state = dim_at(node.inputs[2], 0), dim_at(x, 1), dim_at(node.inputs[2], 2)
+            for initial in node.inputs[5:7]:
+                yield from zip(dims(initial) or (), state, strict=False)
     elif op in CONVOLUTIONS | QUANTIZED_CONVOLUTIONS:
         channels = dim_at(input_at(node, 3 if op == "QLinearConv" else 1), 1)
         yield dim_at(x, 1), channels and channels * operand(node, "group", 1)

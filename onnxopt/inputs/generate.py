@@ -18,7 +18,7 @@ from onnxopt.graph.nodes import kind
 from onnxopt.graph.shapes.evaluation import Evaluator
 from onnxopt.graph.values import Array, Dim, dims, name_of, size
 from onnxopt.inputs.axes import Shapes
-from onnxopt.inputs.uses import Read, Uses, decides_a_size, switch_settings, uses_of
+from onnxopt.inputs.uses import Read, Uses, decides_a_size, sets_an_image_size, switch_settings, uses_of
 
 MOST_ELEMENTS = 2**28
 _WORDS = np.array(["a", "b", "cat", "red", ""], object)
@@ -137,12 +137,17 @@ class _Generator:
         """Numbers for an input that holds sizes or scales. It is None for any other."""
         if math.prod(self.shape) > _MOST_SIZES:
             return None
-        if found := next(filter(None, map(self._sizes_for, self.uses.sizes)), None):
-            return found
+        if reads := sorted(self.uses.sizes, key=lambda read: (kind(read.node) == "Slice", read.place)):
+            numbers = np.resize(self._sizes_for(reads[0]), self.shape)
+            for read in reversed(reads):
+                if kind(read.node) == kind(reads[0].node) == "Slice" and read.columns:
+                    numbers[..., list(read.columns)] = self._sizes_for(read)[0]
+            return list(numbers.flat)
         is_named = _SIZE_NAMES.search(name_of(self.value).lower()) and math.prod(self.shape) > 1
-        return self._sides() if is_named and decides_a_size(self.value) else None
+        is_image_size = (is_named and decides_a_size(self.value)) or sets_an_image_size(self.value)
+        return self._sides() if is_image_size else None
 
-    def _sizes_for(self, read: Read) -> list[int] | None:
+    def _sizes_for(self, read: Read) -> list[int]:
         node, count = read.node, math.prod(self.shape)
         operand = node.inputs[read.place]
         data = [self._size_of(dim) or 1 for dim in dims(node.inputs[0]) or ()]
@@ -159,6 +164,8 @@ class _Generator:
                 return [*data[:-2], *self._sides()] if count == len(data) > 2 else self._sides()
             case "Resize" | "Upsample", _ if operand is node.inputs[-1]:
                 return [1] * (2 if count > 2 else 0) + [2 + self.variant % 2] * count
+            case "Slice", place:
+                return [self.variant % 2] if place == 1 else self._sides()
             case ("ConstantOfShape" | "Loop", _) | ("OneHot" | "Range", 1) if count <= 2:
                 return [_COUNT - 3 * (self.variant % 4)]
         return [1 + self.variant % 3]

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxopt.graph.marks import MISFIT
 from onnxopt.graph.model import Model
 from onnxopt.graph.shapes.inference import FAULT, forget, infer_graph, new_symbol
-from onnxopt.graph.values import dims, is_tensor, name_of, set_dims
+from onnxopt.graph.values import dims, is_tensor, name_of, set_dims, size
 from onnxopt.inputs.sizes import Shapes, Sizes
 
 # The likeliest first.
@@ -22,7 +22,8 @@ def sizes_by_rank(model: Model, reload: Callable[[], Model], known: Shapes) -> I
     Ranks are tried out on a copy, which `reload` makes. `known` has the shapes that the user has given.
     """
     unranked = [name_of(v) for v in model.required_inputs if is_tensor(v) and v.shape is None]
-    if not unranked:
+    # Shape inference does not look into functions, so those are inlined in the copy.
+    if not unranked and not (model.ir.functions and any(size(v) is None for v in model.required_inputs)):
         yield Sizes(model)
         return
     copy = reload()

@@ -22,7 +22,7 @@ Resizing: TypeAlias = Callable[[int, int], int]
 _EXTENTS = (224, 128, 64, 48, 32, 256, 512, 16, 8, 4, 3, 2, 1, 1024, 16000, 80000)
 # By the number of an input's free axes: a text, and an image.
 _USUAL_EXTENT = {1: 128, 2: 224}
-_MOST_POSITIONS = 2**21
+_MOST_POSITIONS, _MOST_GUESSED = 2**21, 2**26
 # A real batch: many rows, or fewer where each is a long text or an image.
 _FEWEST_ROWS, _MOST_ROWS, _BATCH_TOKENS = 4, 64, 1024
 _PROMPT_TOKENS = 32
@@ -149,8 +149,14 @@ class Sizes:
         )
         attempts = [(each, extents[0], self._typical) for each in conventions if self._typical]
         attempts += [(each, extent, {}) for each in conventions for extent in extents]
-        for convention, n, hints in attempts:
-            yield {axis: batch if axis in axes.batch else convention(axis, n) for axis in axes.all} | hints
+        for index, (convention, n, hints) in enumerate(attempts):
+            guess = {axis: batch if axis in axes.batch else convention(axis, n) for axis in axes.all} | hints
+            if (
+                n == 1
+                or not index
+                or max(map(math.prod, axes.shapes(guess).values()), default=0) <= _MOST_GUESSED
+            ):
+                yield guess
 
     def _implied(self, given: Shapes) -> Assignment:
         """The given sizes, and those of the axes that have the same name or play the same part."""

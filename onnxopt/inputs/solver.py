@@ -5,8 +5,10 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 
 from onnxopt.graph.shapes.evaluation import Evaluator, free_symbols
+from onnxopt.graph.shapes.symbols import Symbolic
 from onnxopt.inputs.axes import Assignment, Axes, Axis
 from onnxopt.inputs.constraints import Constraint
 
@@ -43,14 +45,16 @@ class Solver:
         self, sizes: Assignment, broken: Sequence[Constraint], locked: Collection[Axis]
     ) -> Assignment | None:
         """Sizes that meet the first of the broken constraints too."""
-        for group in self._moves(broken[0], sizes, locked):
+        # A dim of 1 broadcasts too, but is seldom what was meant.
+        exact = broken[0] if broken[0].relation == ">=" else replace(broken[0], relation="==")
+        for group in self._moves(exact, sizes, locked):
 
             def gap(size: int, group: Sequence[Axis] = group) -> int:
-                return broken[0].gap(self.evaluator(sizes | dict.fromkeys(group, size)))
+                return exact.gap(self.evaluator(sizes | dict.fromkeys(group, size)))
 
-            for size in _sizes_near(sizes[group[0]], gap):
+            for size in _sizes_near(sizes[group[0]], _coefficients(exact), gap):
                 moved = sizes | dict.fromkeys(group, size)
-                if not gap(size) and set(self._broken(moved)) <= set(broken):
+                if (size == 1 or not gap(size)) and set(self._broken(moved)) < set(broken):
                     return moved
         return None
 
@@ -84,11 +88,17 @@ class Solver:
         return group
 
 
-def _sizes_near(old: int, gap: Callable[[int], int]) -> Iterator[int]:
-    """Sizes to try in place of `old`: round ones, its neighbours, the one at which the gap closes, and 1."""
+def _coefficients(constraint: Constraint) -> list[int]:
+    sides = (side for side in (constraint.left, constraint.right) if isinstance(side, Symbolic))
+    return sorted({abs(number) for side in sides for number in side.terms.values()})
+
+
+def _sizes_near(old: int, factors: Sequence[int], gap: Callable[[int], int]) -> Iterator[int]:
+    """Sizes to try in place of `old`: round ones, neighbours, multiples, the root of the gap, and 1."""
     yield from sorted(_ROUND_SIZES, key=lambda size: abs(math.log(size / max(old, 1))))
     neighbours = range(max(2, old - _NEIGHBOURS), old + _NEIGHBOURS + 1)
     yield from sorted(neighbours, key=lambda size: abs(size - old))
+    yield from (factor * max(1, round(old / factor)) for factor in factors)
     sizes, start = range(2, _LARGEST), gap(2)
     yield sizes.start + bisect.bisect_left(sizes, True, key=lambda size: gap(size) * start <= 0)
     yield 1

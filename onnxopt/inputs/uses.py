@@ -18,6 +18,7 @@ from onnxopt.graph.values import (
     constant,
     dim_at,
     dims,
+    is_constant,
     name_of,
     rank,
     readers,
@@ -73,6 +74,8 @@ _SIZE_OPERANDS = {
     "Tile": (1,),
     "Upsample": (1,),
 }
+# These hold sizes too, but cannot make a result larger.
+_BOUNDS = {("Reshape", 1), ("Slice", 1), ("Slice", 2)}
 _NUMERALS = ("0", "1", "2", "5", "12")
 _MOST_STEPS = 32
 
@@ -120,7 +123,7 @@ def uses_of(value: Value) -> Uses:
         uses.tables += [None if rows is None else rows - read.offset for rows in _table_sizes(read)]
         if words := _vocabulary(read, value):
             uses.vocabularies.append(Vocabulary(read.columns, words))
-        if read.place in _SIZE_OPERANDS.get(op := kind(read.node), ()) or (op, read.place) == ("Reshape", 1):
+        if read.place in _SIZE_OPERANDS.get(op := kind(read.node), ()) or (op, read.place) in _BOUNDS:
             uses.sizes.append(read)
         if is_integer:
             _note_integer_use(read, uses)
@@ -226,6 +229,18 @@ def decides_a_size(value: Value) -> bool:
     nodes = list(_downstream(value, lambda node: kind(node) not in MEASURES))
     reached.update(output for node in nodes if kind(node) not in MEASURES for output in node.outputs)
     return any(input_at(node, i) in reached for node in nodes for i in _SIZE_OPERANDS.get(kind(node), ()))
+
+
+def sets_an_image_size(value: Value) -> bool:
+    """Whether the numbers, perhaps scaled by constants, are the size that a Resize gives its result."""
+
+    def keeps_meaning(node: Node) -> bool:
+        is_by_a_constant = kind(node) in ELEMENTWISE and any(map(is_constant, node.inputs))
+        return is_by_a_constant or kind(node) in _MOVING | _JOINING
+
+    nodes = list(_downstream(value, keeps_meaning, _MOST_STEPS))
+    reached = {value, *(output for node in nodes if keeps_meaning(node) for output in node.outputs)}
+    return any(kind(node) == "Resize" and input_at(node, 3) in reached for node in nodes)
 
 
 def _downstream(value: Value, through: Callable[[Node], bool], limit: int | None = None) -> Iterator[Node]:

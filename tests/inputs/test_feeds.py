@@ -144,6 +144,8 @@ def test_a_few_varied_samples_stand_for_many():
         ("N,S,D", "y = MatMul(x, matrix)", (1, 128, 100)),
         ("N,D", "c = Concat<axis=1>(x, x) y = MatMul(c, matrix)", (1, 50)),
         ("N,6,H,W", "c = Conv(x, image_filter) f = Flatten(c) y = MatMul(f, matrix)", (1, 6, 7, 7)),
+        ("N,T", "y = Reshape(x, frames)", (1, 441)),
+        ("N,6,H,W", "c = Conv(x, image_filter) y = Add(c, positions)", (1, 6, 61, 61)),
         ("N,6,T", "y = MaxPool<kernel_shape=[3000]>(x)", (1, 6, 4096)),
         ("T,B,D", "y = GRU<hidden_size=2>(x, gates, state_gates)", (128, 1, 5)),
         ("N,T", "u = Unsqueeze(x, one) y = Conv<strides=[5]>(u, sound_filter)", (1, 80000)),
@@ -160,6 +162,8 @@ def test_the_graph_tells_the_size(declared, nodes, first):
         "gates": weights(1, 6, 5),
         "state_gates": weights(1, 6, 2),
         "one": [1],
+        "frames": [0, -1, 441],
+        "positions": weights(59, 59),
     }
     found = feeds(f"(float[{declared}] x) => (float[] y) {{ {nodes} }}", **constants)
     assert found[0]["x"].shape == first
@@ -201,13 +205,19 @@ def test_a_decoder_attends_to_a_whole_encoded_text():
             (1, 2, 224, 224),
         ),
         ("int64[4]", 'y = Resize(x, "", "", s)', (1, 2, 224, 224)),
+        (
+            "float[2]",
+            'f = Mul(s, quarter) i = Cast<to=7>(f) c = Concat<axis=0>(lead, i) y = Resize(x, "", "", c)',
+            (1, 2, 56, 56),
+        ),
+        ("int64[4]", "from, to = Split(s) y = Slice(x, from, to)", (1, 2, 3, 5)),
         ("float[4]", 'y = Resize(x, "", s)', (1, 2, 6, 10)),
         ("int64[2]", "y = Reshape(x, s)", (6, 5)),
         ("int64[4]", "y = Expand(x, s)", (2, 2, 3, 5)),
     ],
 )
 def test_values_that_are_sizes(given, nodes, result):
-    found = trials(f"(float[1,2,3,5] x, {given} s) => (float[] y) {{ {nodes} }}", lead=[1, 2])
+    found = trials(f"(float[1,2,3,5] x, {given} s) => (float[] y) {{ {nodes} }}", lead=[1, 2], quarter=0.25)
     assert len(found) == 3 and found[0].outputs[0].shape == result
 
 
@@ -267,3 +277,15 @@ def test_integers_of_unknown_meaning_are_made_smaller_until_they_fit():
 def test_a_large_input_is_checked_at_no_more_than_twice_its_size():
     found = feeds("(float[N,3,224,224] x) => (float[] y) { y = Relu(x) }")
     assert [len(feed["x"]) for feed in found] == [1, 2, 1]
+
+
+def test_a_recurrent_state_follows_the_batch():
+    text = """(float[?,?,?] x, float[?,?,?] h) => (float[] y) {
+        t = Transpose<perm=[1,0,2]>(x)  y = GRU<hidden_size=3, direction="bidirectional">(t, w, r, , , h) }"""
+    found = feeds(text, w=weights(2, 9, 7), r=weights(2, 9, 3))
+    assert shapes_of(found, "x", "h")[:2] == [((1, 128, 7), (2, 1, 3)), ((2, 64, 7), (2, 2, 3))]
+
+
+def test_indices_into_another_input_cover_its_rows():
+    first = feeds("(float[?,4] x, int64[2,?] edges) => (float[] y) { y = Gather(x, edges) }")[0]
+    assert 100 < first["edges"].max() < len(first["x"])

@@ -52,3 +52,10 @@ def test_a_softmax_may_show_the_rounding_of_large_logits():
 
     assert compared(2e-4).check.largest_error > 1e-4
     assert compared(2e-2).outcome == "different"
+
+
+def test_a_weight_inside_a_function_fixes_a_dim():
+    text = """(float[N,C,T] x) => (float[] y) { y = local.Layer(x, w) }
+        <domain: "local", opset_import: ["": 17]> Layer(a, k) => (b) { b = Conv(a, k) }"""
+    proto = model(text, domains={"local": 1}, w=weights(2, 6, 3))
+    assert onnxopt.verify(proto, proto).check.inputs[0].shapes == {"x": (1, 6, 128)}
