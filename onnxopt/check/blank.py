@@ -26,7 +26,7 @@ def is_constant(results: Sequence[Any]) -> bool:
     """Whether an output was the same for each of several inputs, apart from its size."""
     if len(results) < 2:
         return False
-    first, *others = [_essence(data) for data in results if not shows_nothing(data)] or [None]
+    first, *others = [_without_repeats(data) for data in results if not shows_nothing(data)] or [None]
     if not others:
         return isinstance(first, np.ndarray) and first.size == 1 and not first.any()
     return all(_is_same(first, other) for other in others)
@@ -38,10 +38,10 @@ def saturated(data: Array) -> Array:
     return np.asarray((size <= _FLAT) | (np.abs(size - 1) <= _FLAT))
 
 
-def _essence(data: Any) -> Any:
+def _without_repeats(data: Any) -> Any:
     """A tensor or a sequence, without its repetitions along any axis."""
     if isinstance(data, list):
-        items = [_essence(item) for item in data]
+        items = [_without_repeats(item) for item in data]
         return items[:1] if all(_is_same(items[0], item) for item in items) else items
     for axis in range(data.ndim if isinstance(data, np.ndarray) and data.size else 0):
         first = data.take([0], axis)

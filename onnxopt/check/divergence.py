@@ -34,7 +34,7 @@ def first_divergence(
     feeds: Sequence[Feed],
     tolerance: Tolerance,
 ) -> Divergence | None:
-    """None if either does not run, or if they agree with the runtime's optimizations off."""
+    """The first value that differs with the runtime's optimizations off, or None if none does or runs."""
     in_b = set(_inner_names(b[1]))
     shared = tuple(name for name in _inner_names(a[1]) if name in in_b)
     one, other = (
@@ -57,7 +57,7 @@ def first_divergence(
 
 
 def _inner_names(model: Model) -> list[str]:
-    """Those that the runtime can hand to numpy, whose own types are the only ones it knows."""
+    """The names of the inner values that the runtime can return, which are those of numpy's types."""
     values = (value for node in model.graph for value in node.outputs if value.name)
     return [
         name_of(v) for v in values if v.dtype in (None, ir.DataType.STRING) or v.dtype.numpy().isbuiltin == 1

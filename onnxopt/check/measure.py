@@ -95,10 +95,10 @@ class Measure:
         if name not in self._profiles:
             results = [trial.outputs.get(name) for trial in self.trials]
             is_known = all(isinstance(data, np.ndarray) for data in results)
-            self._profiles[name] = self._study(name) if is_known else _Profile()
+            self._profiles[name] = self._make_profile(name) if is_known else _Profile()
         return self._profiles[name]
 
-    def _study(self, name: str) -> _Profile:
+    def _make_profile(self, name: str) -> _Profile:
         results, axis = [trial.outputs[name] for trial in self.trials], self._batch_axis(name)
         if not _are_floats(results[0]):
             return _Profile(Scale(batch_axis=axis))

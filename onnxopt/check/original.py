@@ -12,9 +12,15 @@ import onnx.inliner
 
 from onnxopt.check.activations import activation_samples, layer_inputs
 from onnxopt.check.measure import Measure
-from onnxopt.check.noise import nudged
+from onnxopt.check.noise import perturbed
 from onnxopt.check.parts import Part, joined_parts
-from onnxopt.check.probes import data_dependent_outputs, find_probes, fragility, noisy_values, saturations
+from onnxopt.check.probes import (
+    data_dependent_outputs,
+    discontinuities,
+    find_probes,
+    noisy_values,
+    saturations,
+)
 from onnxopt.check.ties import decisions
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.load import load
@@ -55,12 +61,12 @@ class Original:
         *,
         looks_inside: bool = False,
     ) -> None:
-        """`looks_inside` is for the exact check of our own rewrites, which keep the inner values."""
+        """Run the original. `looks_inside` samples its activations, which our own rewrites keep."""
         self._runtime, self._source, self._adapter = runtime, source, adapter
         self.output_names = [name_of(value) for value in model.graph.outputs]
         self._data_dependent = data_dependent_outputs(model)
-        self._fragility, self._saturations = fragility(model), saturations(model)
-        self._probes = find_probes(model, self._fragility.deciding)
+        self._discontinuities, self._saturations = discontinuities(model), saturations(model)
+        self._probes = find_probes(model, self._discontinuities.deciding)
         self._noisy = noisy_values(model) if self._probes.is_random else set()
         self._joined = {name_of(value): joined_parts(value) for value in model.graph.outputs}
         self._decisions = decisions(model)
@@ -108,7 +114,7 @@ class Original:
         return self._adapter.outputs(self._adapter.expected(feed, outputs))
 
     def probes_for(self, model: Model, deciding: Collection[str] = ()) -> Probes:
-        """Those probes of another model that can be compared with the original's."""
+        """The probes of another model that can be compared with the original's."""
         return find_probes(model, deciding, like=self._saturations)
 
     @property
@@ -130,7 +136,7 @@ class Original:
         joined = {name: [self._adapted(name, part) for part in parts] for name, parts in self._joined.items()}
 
         def rerun() -> list[Feed]:
-            results = self._rerun(self.trials[:_TRIALS_TO_RERUN], self._probes, optimized=True, nudge=True)
+            results = self._rerun(self.trials[:_TRIALS_TO_RERUN], self._probes, optimized=True, perturb=True)
             return [] if isinstance(results, RunFailed) else results
 
         return Measure(trials, self.output_names, joined, self._decisions, rerun)
@@ -168,10 +174,12 @@ class Original:
             self._edge_cases = [case for case in self._edge_cases if case.edge != "empty"]
 
     def _rerun(
-        self, trials: Sequence[Trial], probes: Probes, *, optimized: bool, nudge: bool = False
+        self, trials: Sequence[Trial], probes: Probes, *, optimized: bool, perturb: bool = False
     ) -> list[Feed] | RunFailed:
         """The original's results with other rounding, as a result should give them."""
-        feeds = [{name: nudged(data) if nudge else data for name, data in t.feed.items()} for t in trials]
+        feeds = [
+            {name: perturbed(data) if perturb else data for name, data in t.feed.items()} for t in trials
+        ]
         try:
             results = self._run(runnable(self._source, probes), feeds, optimized=optimized)
         except RunFailed as failure:

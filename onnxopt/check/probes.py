@@ -143,7 +143,7 @@ class Unsaturated:
 
 
 @dataclass(frozen=True)
-class Fragility:
+class Discontinuities:
     """Where a rounding error can flip a result."""
 
     # The floats that feed the first such ops.
@@ -152,7 +152,7 @@ class Fragility:
     outputs: dict[str, str]
 
 
-def fragility(model: Model) -> Fragility:
+def discontinuities(model: Model) -> Discontinuities:
     after: dict[Value, str] = {}
     deciding: list[str] = []
     for node in model.graph:
@@ -163,7 +163,7 @@ def fragility(model: Model) -> Fragility:
         if cause is not None:
             after.update(dict.fromkeys(node.outputs, cause))
     outputs = {name_of(value): after[value] for value in model.graph.outputs if value in after}
-    return Fragility(deciding[:_MOST_DECIDING], outputs)
+    return Discontinuities(deciding[:_MOST_DECIDING], outputs)
 
 
 def data_dependent_outputs(model: Model) -> list[str]:

@@ -32,6 +32,8 @@ _INNER = Tolerance(slack=10)
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome of a check."""
+
     error: float = 0.0
     problem: str | None = None
     # Why the check proves nothing: a correct rewrite may cause the problem too, or a wrong one cause none.
@@ -48,7 +50,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class _Terms:
+class _CheckSettings:
     """What one run of a model is held to."""
 
     tolerance: Tolerance
@@ -80,7 +82,7 @@ class Reference(Original):
         With `samples_only`, generated inputs only have to run, unless there are no others. With `only`,
         just those trials are judged, and no edge case.
         """
-        probes = self.probes_for(model, self._fragility.deciding)
+        probes = self.probes_for(model, self._discontinuities.deciding)
         verdicts: list[Verdict] = []
         judged = [trial for trial in self.trials if trial.is_real or not samples_only] or self.trials
         judged, cases = (judged, self._edge_cases_for(model, tolerance)) if only is None else (list(only), [])
@@ -92,11 +94,11 @@ class Reference(Original):
                 added = Probes(is_random=probes.is_random) if verdicts else self.probes_for(model)
             # Another scale tests the arithmetic, and one level is enough for that.
             due = [case for case in cases if case.edge == "empty" or not verdicts]
-            terms = _Terms(tolerance, optimized, judged, due)
-            verdict = self._check_level(runnable(source, added), terms)
-            if optimized and verdict.excuse is not None and self._fragility.deciding:
+            settings = _CheckSettings(tolerance, optimized, judged, due)
+            verdict = self._check_level(runnable(source, added), settings)
+            if optimized and verdict.excuse is not None and self._discontinuities.deciding:
                 # Only the floats before a flip tell a near tie from a fault that shows at this level alone.
-                probed = self._check_level(runnable(source, probes), terms)
+                probed = self._check_level(runnable(source, probes), settings)
                 verdict = probed if probed.failed else verdict
             if verdict.failed:
                 return verdict
@@ -108,10 +110,10 @@ class Reference(Original):
             error=max(verdict.error for verdict in verdicts),
             notes=tuple(note for verdict in verdicts for note in verdict.notes),
         )
-        return self._minding_blanks(verdict, () if verdict.doubt else probes.outputs)
+        return self._discounting_uninformative(verdict, () if verdict.doubt else probes.outputs)
 
     def check_loading(self, source: Source) -> Verdict:
-        """All that can be said where the original does not run: if it loads, so must the other."""
+        """The verdict where the original does not run: if it loads, so must the other."""
         excuse = f"the original does not run: {self.failure}"
         for optimized in (False, True):
             if self._runtime.failure(runnable(self._source), [], optimized=optimized) is not None:
@@ -128,7 +130,7 @@ class Reference(Original):
         return [case for case in self.edge_cases if case.edge == "large"]
 
     def _edge_cases_for(self, model: Model, tolerance: Tolerance) -> list[EdgeCase]:
-        """Those that the model's interface can express: --broadcast takes one row, and never none."""
+        """The edge cases that the model's interface can express: --broadcast takes one row, never none."""
 
         def is_expressible(case: EdgeCase) -> bool:
             shapes = replace(case.trial, feed=self.feed_of(case.trial)).shapes
@@ -136,21 +138,21 @@ class Reference(Original):
 
         return list(filter(is_expressible, self.edge_cases if _is_exact(tolerance) else self.large_cases()))
 
-    def _check_level(self, candidate: Runnable, terms: _Terms) -> Verdict:
+    def _check_level(self, candidate: Runnable, settings: _CheckSettings) -> Verdict:
         try:
-            with self._runtime.session(candidate, optimized=terms.optimized) as session:
+            with self._runtime.session(candidate, optimized=settings.optimized) as session:
                 results = {id(trial): session.run(self.feed_of(trial)) for trial in self.trials}
-                at_edges = [(case, self._attempt(session, case)) for case in terms.edge_cases]
+                at_edges = [(case, self._attempt(session, case)) for case in settings.edge_cases]
         except RunFailed as failure:
-            if not terms.optimized or not isinstance(self._optimized_original, RunFailed):
-                return Verdict(np.inf, f"the model does not run {terms.level}: {failure}")
+            if not settings.optimized or not isinstance(self._optimized_original, RunFailed):
+                return Verdict(np.inf, f"the model does not run {settings.level}: {failure}")
             note = f"The runtime's optimizations break the original itself: {self._optimized_original}"
-            return Verdict(notes=(note,), trials=terms.judged)
-        verdict = self._judge([results[id(trial)] for trial in terms.judged], terms)
+            return Verdict(notes=(note,), trials=settings.judged)
+        verdict = self._judge([results[id(trial)] for trial in settings.judged], settings)
         for case, result in at_edges:
             if verdict.failed:
                 break
-            found = self._judge_edge(case, result, terms)
+            found = self._judge_edge(case, result, settings)
             if found.failed or (found.problem and not verdict.problem):
                 verdict = found
             elif not verdict.problem:
@@ -163,23 +165,23 @@ class Reference(Original):
         except RunFailed as failure:
             return failure
 
-    def _judge(self, results: Sequence[Feed], terms: _Terms) -> Verdict:
+    def _judge(self, results: Sequence[Feed], settings: _CheckSettings) -> Verdict:
         """The verdict on the results of the ordinary trials."""
-        pairs = list(zip(terms.judged, results, strict=True))
-        by_trial = [self._differences(trial, result, terms.tolerance) for trial, result in pairs]
+        pairs = list(zip(settings.judged, results, strict=True))
+        by_trial = [self._differences(trial, result, settings.tolerance) for trial, result in pairs]
         differences = _worst_by_name(by_trial)
         error, notes, problems, doubts = 0.0, [], [], []
         for name, difference in differences.items():
             if difference.problem is None:
                 error = max(error, difference.error)
-            elif self._is_only_inner(name, differences, pairs, terms.tolerance):
+            elif self._is_only_inner(name, differences, pairs, settings.tolerance):
                 doubts.append(f"{name} {difference.problem}")
-            elif terms.optimized and (fault := self._runtime_fault(name, difference)) is not None:
+            elif settings.optimized and (fault := self._runtime_fault(name, difference)) is not None:
                 notes.append(f"With its optimizations on, the runtime changes the original too: {fault}.")
             else:
                 shown = (found.get(name, Difference()).problem for found in by_trial)
-                witnesses = [trial for trial, problem in zip(terms.judged, shown, strict=True) if problem]
-                problem = f"{name} {difference.problem}, {terms.level}"
+                witnesses = [trial for trial, problem in zip(settings.judged, shown, strict=True) if problem]
+                problem = f"{name} {difference.problem}, {settings.level}"
                 excuse = self._excuse(name, difference) or self._ill_conditioning(name, difference)
                 problems.append(Verdict(difference.error, problem, excuse, trials=witnesses))
         if problems:
@@ -189,16 +191,16 @@ class Reference(Original):
             for wanted, result in ((trial.activation_samples.items(), result) for trial, result in pairs)
         )
         doubts += [f"{sampled_value(name)} {each.problem}" for name, each in inner.items() if each.problem]
-        return Verdict(error, notes=tuple(notes[:1]), trials=terms.judged, doubt=next(iter(doubts), None))
+        return Verdict(error, notes=tuple(notes[:1]), trials=settings.judged, doubt=next(iter(doubts), None))
 
-    def _judge_edge(self, case: EdgeCase, result: Feed | RunFailed, terms: _Terms) -> Verdict:
+    def _judge_edge(self, case: EdgeCase, result: Feed | RunFailed, settings: _CheckSettings) -> Verdict:
         """The verdict on one edge case. It rests on no trial if the original is unreliable there."""
-        trial, where = case.trial, f"on {case.description}, {terms.level}"
+        trial, where = case.trial, f"on {case.description}, {settings.level}"
         if isinstance(result, RunFailed):
-            again = self._rerun([trial], self._plain, optimized=terms.optimized)
+            again = self._rerun([trial], self._plain, optimized=settings.optimized)
             problem = f"the model does not run {where}: {result}"
             return Verdict() if isinstance(again, RunFailed) else Verdict(np.inf, problem, trials=[trial])
-        if not _is_exact(terms.tolerance):
+        if not _is_exact(settings.tolerance):
             if are_finite(result.get(name) for name in self.output_names):
                 return Verdict()
             return Verdict(np.inf, f"an output is not finite {where}", trials=[trial])
@@ -208,7 +210,7 @@ class Reference(Original):
         if differences.keys().isdisjoint(self.output_names):
             return Verdict(trials=[trial])
         for optimized in (False, True):
-            again = self._rerun([trial], self._probes, optimized=optimized, nudge=not optimized)
+            again = self._rerun([trial], self._probes, optimized=optimized, perturb=not optimized)
             noise = {} if isinstance(again, RunFailed) else self._edge_differences(trial, again[0])
             differences = {
                 name: each
@@ -224,7 +226,7 @@ class Reference(Original):
         return max(problems, key=lambda verdict: verdict.failed)
 
     def _edge_differences(self, trial: Trial, result: Feed) -> dict[str, Difference]:
-        """Those in the outputs and the deciding floats, but for what is random or is empty on both sides."""
+        """The differences in the outputs and the deciding floats, unless they are random or empty."""
         wanted, tolerance = self.outputs_of(trial), Tolerance(slack=_EDGE_SLACK)
         return {
             name: self.measure.compare(name, wanted, result, tolerance, is_unusual=True)
@@ -258,7 +260,7 @@ class Reference(Original):
             return False
         if (output := probed_value(name)) == name:
             # Another tool may have given the name to another value, which decides the same.
-            return not any(differences[each].problem for each in self._fragility.outputs)
+            return not any(differences[each].problem for each in self._discontinuities.outputs)
         if differences[output].problem or differences[name].is_certain:
             return False
         # A Clip or a mask may differ where the output is at its limit, if the rest shows the models alike.
@@ -276,25 +278,25 @@ class Reference(Original):
             is_shown |= bool((saturating & ~flat).any())
         return is_shown
 
-    def _minding_blanks(self, verdict: Verdict, probes: Sequence[str]) -> Verdict:
+    def _discounting_uninformative(self, verdict: Verdict, probes: Sequence[str]) -> Verdict:
         """The verdict on a model whose results all matched, less what any model would have matched."""
         trials = [
             *self.trials,
             *(trial for trial in verdict.trials if all(trial is not t for t in self.trials)),
         ]
 
-        def why_blank(name: str) -> str | None:
+        def why_uninformative(name: str) -> str | None:
             results = [trial.outputs[name] for trial in trials]
             if all(map(shows_nothing, results)):
                 return "empty or not finite"
             witnesses = [
                 before_saturation(name),
-                *(self._fragility.deciding * (name in self._fragility.outputs)),
+                *(self._discontinuities.deciding * (name in self._discontinuities.outputs)),
             ]
             shown = [results, *([t.outputs[w] for t in trials] for w in witnesses if w in probes)]
             return "constant" if name in self._data_dependent and all(map(is_constant, shown)) else None
 
-        blank = {name: why for name in self.output_names if (why := why_blank(name))}
+        blank = {name: why for name in self.output_names if (why := why_uninformative(name))}
         reason = ", or ".join(dict.fromkeys(blank.values()))
         if blank and blank.keys() >= set(self._data_dependent or self.output_names):
             return Verdict(
@@ -307,27 +309,27 @@ class Reference(Original):
 
     def _runtime_fault(self, name: str, difference: Difference) -> str | None:
         """How the runtime's optimizations change the original, if that accounts for the difference."""
-        fault = self._noise(name, nudge=False)
+        fault = self._noise(name, perturb=False)
         return f"{name} {fault.problem}" if fault.problem and explains(fault, difference) else None
 
     def _excuse(self, name: str, difference: Difference) -> str | None:
         """What in the graph may cause this difference between equal models."""
         if difference.is_certain:
             return None
-        if (output := probed_value(name)) in (fragile := self._fragility.outputs):
+        if (output := probed_value(name)) in (fragile := self._discontinuities.outputs):
             return f"{output} comes after {fragile[output]}, whose result a rounding error can flip"
         return "the model draws random numbers" if output in self._noisy else None
 
     def _ill_conditioning(self, name: str, difference: Difference) -> str | None:
-        for nudge in () if difference.is_certain else (False, True):
-            if explains(noise := self._noise(name, nudge=nudge), difference):
+        for perturb in () if difference.is_certain else (False, True):
+            if explains(noise := self._noise(name, perturb=perturb), difference):
                 return f"the model is ill-conditioned: it disagrees with itself by {noise.error:.1e}"
         return None
 
-    def _noise(self, output: str, *, nudge: bool) -> Difference:
-        """How far the original moves with the runtime's optimizations on, or with its inputs nudged."""
-        if nudge:
-            differences = self._nudged_original
+    def _noise(self, output: str, *, perturb: bool) -> Difference:
+        """How far the original moves with the runtime's optimizations on, or with its inputs perturbed."""
+        if perturb:
+            differences = self._perturbed_original
         else:
             differences = self._optimized_original if output in self.output_names else self._optimized_probes
         return Difference() if isinstance(differences, RunFailed) else differences.get(output, Difference())
@@ -346,12 +348,12 @@ class Reference(Original):
         return self._disagreement(self._probes, optimized=True)
 
     @functools.cached_property
-    def _nudged_original(self) -> dict[str, Difference] | RunFailed:
+    def _perturbed_original(self) -> dict[str, Difference] | RunFailed:
         return self._disagreement(self._probes, optimized=False)
 
     def _disagreement(self, probes: Probes, *, optimized: bool) -> dict[str, Difference] | RunFailed:
-        """How the original differs from itself: with the runtime's optimizations on, or else when nudged."""
-        results = self._rerun(self.trials, probes, optimized=optimized, nudge=not optimized)
+        """How the original differs from itself: with the runtime's optimizations on, or else perturbed."""
+        results = self._rerun(self.trials, probes, optimized=optimized, perturb=not optimized)
         if isinstance(results, RunFailed):
             return results
         pairs = zip(self.trials, results, strict=True)

@@ -68,7 +68,7 @@ class RegionCheck:
     def _noise(self, patch: Patch, wanted: Sequence[Any]) -> list[Difference]:
         """How far the old nodes move their results when their own inputs are off by rounding errors."""
         try:
-            moved = self.trace.nudged_data(list(patch.replacements), list(patch.replacements.values()))
+            moved = self.trace.perturbed_data(list(patch.replacements), list(patch.replacements.values()))
         except RunFailed:
             moved = list(wanted)
         return [Tolerance().compare(a, b) for a, b in zip(wanted, moved, strict=True)]

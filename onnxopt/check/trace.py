@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx_ir import Node, Value
 
-from onnxopt.check.noise import nudged
+from onnxopt.check.noise import perturbed
 from onnxopt.graph.calls import draws_noise, runs_unknown_op
 from onnxopt.graph.cut import Cut, cut_out
 from onnxopt.graph.edits import unhook
@@ -65,13 +65,13 @@ class Trace:
         """A trace that knows what this one does, and this data for the inputs of a loop's body."""
         return replace(self, _data=self._data | dict(data), _computed=set(self._computed))
 
-    def nudged_data(self, values: Sequence[Value], rivals: Sequence[Value]) -> list[Any]:
-        """The values, computed again from nudged data at the point where they part from their rivals."""
+    def perturbed_data(self, values: Sequence[Value], rivals: Sequence[Value]) -> list[Any]:
+        """The values, computed again from perturbed data at the point where they part from their rivals."""
         shared = set(upstream(rivals, lambda _: True))
         nodes = upstream(values, lambda node: node not in shared)
         cut = cut_out(self.model, nodes, values)
         starts = self.data(list(cut.inputs.values()))
-        feed = {name: nudged(data) for name, data in zip(cut.inputs, starts, strict=True)}
+        feed = {name: perturbed(data) for name, data in zip(cut.inputs, starts, strict=True)}
         _declare(cut, feed)
         return self.runtime.run_once(cut.proto, feed)
 

@@ -46,7 +46,7 @@ Assignment: TypeAlias = dict[Axis, int]
 
 
 class Axes:
-    """It keeps no hold on the model, which may be rewritten meanwhile."""
+    """A model's dynamic axes by their parts. It keeps no hold on the model, which may be rewritten."""
 
     def __init__(self, model: Model, constraints: Sequence[Constraint]) -> None:
         values = {name_of(value): value for value in model.required_inputs}

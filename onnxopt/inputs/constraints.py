@@ -55,7 +55,7 @@ class Constraint:
 
 
 def constraints(graph: Graph, branch: str | None = None) -> list[Constraint]:
-    """Those of the nodes that always run, and of the named branch of each If that an input decides."""
+    """The constraints of the nodes that always run, and of one branch of each If that an input decides."""
     found = (each for node in _running(graph, branch) if not MISFIT.get(node) for each in _demands(node))
     return [
         each

@@ -56,7 +56,7 @@ class Edges:
         self._outputs = [name_of(value) for value in model.graph.outputs]
 
     def cases(self, trials: Sequence[Trial], run: Callable[[Feed], Trial]) -> list[EdgeCase]:
-        """Those that the original accepts, made from the smallest of its ordinary trials."""
+        """The edge cases that the original accepts, made from its smallest ordinary trial."""
         whole = [trial for trial in trials if all(map(all, trial.shapes.values()))] or trials
         base = min(whole, key=lambda trial: (trial.is_real, trial.elements))
 

@@ -92,16 +92,16 @@ def choose_trials(
     example = real[0].shapes if real else {}
     failure: RunFailed | None = None
     for sizes in sizes_by_rank(model, reload, example | asked[0]):
-        maker = _Maker(model, sizes, run, real[0].feed if real else {})
+        generator = _TrialGenerator(model, sizes, run, real[0].feed if real else {})
         try:
-            trials = maker.workload(real, asked, needs_batch=request.needs_batch)
+            trials = generator.workload(real, asked, needs_batch=request.needs_batch)
         except RuntimeLost:
             raise
         except RunFailed as error:
             failure = failure or error
         else:
             trials += [trial for trial in real if not trial.share]
-            return trials + maker.variations(trials), sizes
+            return trials + generator.variations(trials), sizes
     assert failure is not None
     raise BadInput(f"The original model fails at the given --shape: {failure}") if any(asked) else failure
 
@@ -141,7 +141,7 @@ def _real(label: str, sample: Sample, run: Callable[[Feed], Trial]) -> Trial:
 
 
 @dataclass
-class _Maker:
+class _TrialGenerator:
     """Generates inputs until the original accepts one."""
 
     model: Model
@@ -232,14 +232,19 @@ class _Maker:
         feed = {}
         for value in self.model.required_inputs:
             name, real = name_of(value), self.example.get(name_of(value))
-            is_knob = is_setting(name, shapes)
+            is_few_numbers = is_setting(name, shapes)
             if (declared := self.model.unsupported.types.get(name)) is not None:
                 feed[name] = generate_map(value, declared, variant)
-            elif is_knob and real is not None and size(value) is not None and not uses_of(value).is_length:
+            elif (
+                is_few_numbers
+                and real is not None
+                and size(value) is not None
+                and not uses_of(value).is_length
+            ):
                 feed[name] = real
             else:
                 data = generate(
-                    value, shapes, variant, positive=positive or (is_knob and len(shapes[name]) <= 1)
+                    value, shapes, variant, positive=positive or (is_few_numbers and len(shapes[name]) <= 1)
                 )
                 feed[name] = data if switch_settings(value) else self._capped(data)
         if variant == len(VARIATIONS):

@@ -1,4 +1,4 @@
-"""Made-up inputs that are valid: indices within their table, masks with real padding, known categories."""
+"""Generated inputs that are valid: indices within their table, masks with real padding, known categories."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ class _Generator:
         return np.where(_padding_mask(self.shape, self.variant), indices, pad)
 
     def _lengths(self) -> Array:
-        """The first row is full, and each later one is shorter."""
+        """A length for each row: the first is full, and each later one is shorter."""
         longest = max(filter(None, map(self._size_of, self.uses.lengths)), default=0) or self._longest_axis()
         rows = math.prod(self.shape)
         return np.reshape(longest - np.arange(rows) * longest // (2 * max(rows, 1)), self.shape)
@@ -202,7 +202,7 @@ def _words_in(value: Value) -> set[str]:
 
 
 def _padding_mask(shape: tuple[int, ...], variant: int) -> Array:
-    """Full at first, then padded on the right, then on the left, by another amount in each row."""
+    """A mask that is full, padded on the right or padded on the left, by another amount in each row."""
     length, rows = shape[-1], math.prod(shape[:-1])
     padding = (np.arange(rows) + 1) * length // (rows + 1) if variant else np.zeros(rows)
     mask = np.arange(length) < length - padding[:, None]

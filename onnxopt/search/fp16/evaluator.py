@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx_ir import Value
 
-from onnxopt.check.probes import find_probes, fragility
+from onnxopt.check.probes import discontinuities, find_probes
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.slots import takes_half
 from onnxopt.graph.values import is_constant, is_float, name_of, size
@@ -41,7 +41,7 @@ class Evaluator:
         # On the large inputs, which come last, the outputs only have to stay finite.
         trials = [*reference.trials, *(case.trial for case in reference.large_cases())]
         self._feeds, self._ordinary = [reference.feed_of(trial) for trial in trials], len(reference.trials)
-        fragile = fragility(model)
+        fragile = discontinuities(model)
         # A rounding error may flip these, so the floats before them are judged too.
         flipping = [
             value for value in model.graph.outputs if value.name in fragile.outputs and not is_float(value)
