@@ -3,6 +3,7 @@
 from scripts.bench import tables, workload_tables
 from scripts.bench.contenders import OPENVINO, STATIC_OPENVINO, Onnxopt, Peer
 from scripts.bench.errors import relative_l2
+from scripts.bench.narrow_suites import NARROW_SUITES
 from scripts.bench.suite import Suite
 
 SIMPLIFIERS = Peer("onnxslim"), Peer("onnxsim")
@@ -45,9 +46,5 @@ SUITES = {
     ),
     "fp16": Suite((Onnxopt("--precision fp16"), Peer("onnxconverter_common")), metric=relative_l2),
     "broadcast": Suite((Onnxopt(USER_INPUTS), *SIMPLIFIERS), "ranker"),
-    "int8": Suite(
-        (Onnxopt("--precision int8"), Peer("quantize_dynamic"), Peer("quantize_static")),
-        metric=relative_l2,
-        heldout=True,
-    ),
+    **NARROW_SUITES,
 }

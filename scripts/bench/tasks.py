@@ -13,13 +13,14 @@ from rich.console import Console
 
 from scripts.bench.contenders import Task
 from scripts.bench.layout import Table
+from scripts.bench.narrow_suites import INT8, NARROW_SUITES
 from scripts.bench.results import path_of, stored
 from scripts.bench.sessions import open_session
-from scripts.bench.suites import SUITES
 from scripts.feeds import Feed, load_feeds
 from scripts.manifest import Model, select
 from scripts.options import models_argument
 
+SUITES = "int8", "int8-mobile"
 NEIGHBOURS = 5
 # A passage is embedded in pieces of this many tokens, so that a few passages give many embeddings.
 PIECE = 16
@@ -78,8 +79,10 @@ def _run(path: Path, feeds: list[Feed]) -> Results:
 
 
 def _rows(model: Model) -> list[list[str]]:
-    made = {tool: stored(tool, Task(model)) for tool in SUITES["int8"].tools}
-    if None in made.values():
+    tools = dict.fromkeys(tool for name in SUITES for tool in NARROW_SUITES[name].tools)
+    results = {tool: stored(tool, Task(model)) for tool in tools if tool.runtime == "onnxruntime"}
+    made = {tool: result for tool, result in results.items() if result is not None}
+    if not made:
         raise click.ClickException(f"Run `python -m scripts.bench --suite int8 {model.name}` first.")
     task, feeds = TASKS[model.name], load_feeds(model.heldout)
     expected, rows = _run(model.path, feeds), []
@@ -97,7 +100,7 @@ def _rows(model: Model) -> list[list[str]]:
 @models_argument
 def main(models: list[Model]) -> None:
     """Agreement with the original on the held-out samples."""
-    chosen = models or select(list(TASKS))
+    chosen = models or [model for model in select(list(TASKS)) if stored(INT8, Task(model))]
     if unknown := [model.name for model in chosen if model.name not in TASKS]:
         raise click.BadParameter(f"{', '.join(unknown)} has no task. Choose from: {', '.join(TASKS)}")
     table = Table(["model", "tool", "task", "agrees with the original"], list(map(_rows, chosen)), [])

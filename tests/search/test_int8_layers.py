@@ -232,7 +232,7 @@ def bottleneck(activation="s = Sigmoid(a) p = Mul(a, s)", opset=17):
         f"""(float[N,96,6,6] x) => (float[N,96,H,W] y) {{ a = Conv(x, w, b) {activation}
             d = Conv<group=128, pads=[1,1,1,1]>(p, k) t = Softsign(d) y = Conv(t, v) }}""",
         opset=opset, w=weights(128, 96, 1, 1, scale=0.1), b=weights(128), k=weights(128, 1, 3, 3), v=weights(96, 128, 1, 1),
-        twice=np.array([1, 1, 2, 2], np.float32),
+        half=0.5, twice=np.array([1, 1, 2, 2], np.float32),
     )  # fmt: skip
 
 
@@ -250,6 +250,7 @@ def test_wide_1x1_convs_run_as_dense_layers(only, form):
         "s = Sigmoid(a) p = Mul(a, s)",
         "s = HardSigmoid<alpha=0.3, beta=-0.2>(a) p = Mul(a, s)",
         "p = HardSwish(a)",
+        "h = HardSwish(a) m = Mul(h, half) p = Add(m, half)",
         "p = LeakyRelu<alpha=0.2>(a)",
         'p = Resize<mode="nearest">(a, "", twice)',
         "l, r = Split<axis=1>(a) p = Concat<axis=1>(r, l)",

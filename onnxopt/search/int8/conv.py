@@ -10,7 +10,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.layer import Layer
-from onnxopt.graph.nodes import first_input, kind, operand
+from onnxopt.graph.nodes import first_input, kind
 from onnxopt.graph.partition import Partition
 from onnxopt.graph.values import Array
 from onnxopt.rewrite import Builder
@@ -18,7 +18,7 @@ from onnxopt.search.int8.calibration import ActivationStats, Calibration
 from onnxopt.search.int8.channels_last import sinks, sources
 from onnxopt.search.int8.dense import Dense
 from onnxopt.search.int8.params import Encoding, QuantParams, stored_as
-from onnxopt.search.int8.regions import RegionOp
+from onnxopt.search.int8.regions import RegionOp, as_line
 from onnxopt.search.int8.rounding import Rounded, round_weights
 from onnxopt.search.int8.unit import Form, Inlet, ModelCopy, Unit, mean_square, some
 
@@ -177,8 +177,8 @@ def quantize_passthrough(
     op, params = RegionOp.at(node), inputs[0].params
     integers = [each.encode(g, x) for each, x in zip(inputs, op.inputs, strict=True)]
     rounded = [each.params.dequantize(g, q) for each, q in zip(inputs, integers, strict=True)]
-    if kind(node) == "HardSigmoid":
-        results = [_line(g, integers[0], params, operand(node, "alpha"), operand(node, "beta"))]
+    if (line := as_line(node)) is not None:
+        results = [_line(g, integers[0], params, line.slope, line.shift)]
     elif kind(node) == "HardSwish":
         unit = QuantParams.spanning(0, 1)
         gate = unit.quantize(g, _line(g, integers[0], params, 1 / 6, 0.5))
@@ -192,7 +192,7 @@ def quantize_passthrough(
 
 
 def _line(g: Builder, integers: Value, params: QuantParams, slope: float, shift: float) -> Value:
-    """slope · x + shift, as an Add of integers. Quantizing it into [0, 1] then makes it a HardSigmoid."""
+    """slope · x + shift, as an Add of integers. Quantized into [0, 1], it is a HardSigmoid."""
     scaled = QuantParams(slope * params.scale, params.zero).dequantize(g, integers)
     step = g.constant(np.array(1 + np.sign(shift), np.uint8))
     return g.op("Add", scaled, QuantParams(abs(shift) or 1, 1).dequantize(g, step))

@@ -19,7 +19,7 @@ from onnxopt.search.int8.calibration import Calibration
 from onnxopt.search.int8.conv import input_noise, output_noise
 from onnxopt.search.int8.equalization import Equalization
 from onnxopt.search.int8.params import Encoding, search_params
-from onnxopt.search.int8.regions import SAME_PARAMS, RegionOp, connected
+from onnxopt.search.int8.regions import SAME_PARAMS, RegionOp, as_line, connected
 
 _STRENGTHS = (0.5, 1.0)
 # The share of the noise that equalizing must get down to: always, and where it costs a pass over the data.
@@ -60,7 +60,8 @@ class _Chooser:
         plain = self._encodings(values, passthrough_ops, None)
         layouts = {(self._seen[value].peaks.shape, len(self._seen[value].timed_shape)) for value in values}
         is_clipped = any(self._ceiling(value) < np.inf for value in values)
-        if is_clipped or len(layouts) > 1 or any(kind(op.node) not in _PER_CHANNEL for op in passthrough_ops):
+        mixes = any(kind(op.node) not in _PER_CHANNEL or as_line(op.node) for op in passthrough_ops)
+        if is_clipped or len(layouts) > 1 or mixes:
             return plain
         peaks = np.max([np.abs(self._seen[value].peaks) for value in values], 0)
         met = [np.abs(conv.weights()).max((1, 3)).ravel() for value in values for conv in self._convs(value)]

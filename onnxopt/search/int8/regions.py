@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import as_affine
 from onnxopt.analysis.clamp import as_clamp
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.partition import Partition
-from onnxopt.graph.values import FLOAT, is_pinned, only_reader, readers
+from onnxopt.graph.values import FLOAT, dims, is_pinned, only_reader, readers
 from onnxopt.search.int8.unit import Form
 
 # Their results are elements of their input, and so stay on its scale and zero point.
@@ -19,9 +22,28 @@ SAME_PARAMS = frozenset({"MaxPool", "Reshape", "Resize", "Split", "Squeeze", "Tr
 _COMBINING = frozenset({"Add", "Concat", "Mul"})
 # They can run on integers, so a region need not end at them.
 _PASSTHROUGH = SAME_PARAMS | _COMBINING | {"AveragePool", "GlobalAveragePool"}
-_ACTIVATIONS = frozenset({"HardSigmoid", "HardSwish", "LeakyRelu", "Sigmoid"})
+_ACTIVATIONS = frozenset({"HardSwish", "LeakyRelu", "Sigmoid"})
 # The channels cannot be equalized through most of these, so a region with them is faster but less accurate.
 _ONLY_THROUGHOUT = _ACTIVATIONS | {"Mul", "Resize", "Split"}
+
+
+class Line(NamedTuple):
+    """slope · x + shift, with a positive slope."""
+
+    x: Value
+    slope: float
+    shift: float
+
+
+def as_line(node: Node) -> Line | None:
+    """The node as a line: a scale and shift that all channels share, or a HardSigmoid before it clips."""
+    line = None
+    if kind(node) == "HardSigmoid":
+        line = Line(first_input(node), operand(node, "alpha"), operand(node, "beta"))
+    elif (affine := as_affine(node)) is not None and dims(affine.x) == dims(node.outputs[0]) is not None:
+        slopes, shifts = np.unique(affine.scale), np.unique(affine.shift)
+        line = Line(affine.x, slopes.item(), shifts.item()) if slopes.size == shifts.size == 1 else None
+    return line if line is not None and line.slope > 0 and line.x.dtype == FLOAT else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +61,8 @@ class RegionOp:
     @classmethod
     def at(cls, node: Node, output: int = 0) -> RegionOp:
         inputs = tuple(given_inputs(node)) if kind(node) in _COMBINING else (first_input(node),)
+        if (line := as_line(node)) is not None:
+            inputs = (line.x,)
         ceiling = 1.0 if kind(node) == "HardSigmoid" else math.inf
         reader = None if kind(node) in SAME_PARAMS else only_reader(node.outputs[0])
         if reader is not None and (clamp := as_clamp(reader)) is not None and clamp.low == 0 < clamp.high:
@@ -76,6 +100,8 @@ def find_region_ops(nodes: Iterable[Node], convs: Collection[Node], form: Form) 
 
 def _passes_integers(node: Node, form: Form) -> bool:
     op = kind(node)
+    if as_line(node) is not None:
+        return form is Form.STATIC_THROUGHOUT
     if op not in _PASSTHROUGH | _ACTIVATIONS or (op in _ONLY_THROUGHOUT and form is Form.STATIC):
         return False
     if any(value.dtype != FLOAT for value in node.outputs):
@@ -83,7 +109,7 @@ def _passes_integers(node: Node, form: Form) -> bool:
     if op == "Resize":
         fills = operand(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
         return operand(node, "mode") == "nearest" and not fills
-    return op != "HardSigmoid" or operand(node, "alpha") > 0
+    return True
 
 
 def active_ops(ops: Sequence[RegionOp], convs: Collection[Node]) -> list[RegionOp]:
