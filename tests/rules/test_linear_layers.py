@@ -139,3 +139,17 @@ def test_two_products_are_composed_where_that_is_less_work(middle, between, bias
         p = MatMul(x, w)  h = Add(p, b)  t = {between}(h)  y = MatMul(t, v) }}"""
     after = check(text, options=ORT, w=weights(6, middle), b=bias * weights(middle), v=weights(middle, 6))
     assert after.ops.count("MatMul") == count
+
+
+@pytest.mark.parametrize(("width", "count"), [(12, 1), (1, 2)])
+def test_two_heads_that_are_summed_are_one(width, count):
+    text = "(float[N,8] x) => (float[N,12] y) { p = Gemm(x, w, b)  q = MatMul(x, u)  y = Add(p, q) }"
+    after = check(text, w=weights(8, 12), b=weights(12), u=weights(8, width, seed=1))
+    assert sum(op in ("Gemm", "MatMul") for op in after.ops) == count
+
+
+@pytest.mark.parametrize(("inner", "count"), [("[0,2,1]", 1), ("[1,0,2]", 2)])
+def test_a_transposed_product_swaps_its_factors(inner, count):
+    text = f"""(float[3,4,3] p, float[3,3,3] v) => (float[3,3,4] y) {{
+        t = Transpose<perm={inner}>(v)  m = MatMul(p, t)  y = Transpose<perm=[0,2,1]>(m) }}"""
+    assert check(text).ops.count("Transpose") == count

@@ -133,3 +133,11 @@ def test_a_minus_one_under_allowzero_proves_no_dim_positive():
     text = """(float[N,S,W,2] x) => (float[N,S,?] y) {
         shape = Shape<end=2>(x)  target = Concat<axis=0>(shape, rest)  y = Reshape<allowzero=1>(x, target) }"""
     check(text, rest=[-1], sizes=[{"N": 2}, {"N": 0}][: 1 if IS_OLDEST_RUNTIME else 2])
+
+
+@pytest.mark.parametrize(("factor", "is_constant"), [(2, True), (3, False)])
+@pytest.mark.parametrize("mode", ["half_pixel", "align_corners"])
+def test_a_resize_to_a_multiple_of_its_input_gets_constant_scales(factor, is_constant, mode):
+    text = f"""(float[N,2,H,W] x) => (float[N,2,?,?] y) {{ shape = Shape(x)  sizes = Mul(shape, factors)
+        y = Resize<mode="linear", coordinate_transformation_mode="{mode}">(x, , , sizes) }}"""
+    assert (check(text, factors=[1, 1, factor, 4]).ops == ["Resize"]) == is_constant

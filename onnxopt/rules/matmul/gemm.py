@@ -1,16 +1,30 @@
 from __future__ import annotations
 
+import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.reshapes import constant_view
+from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.marks import Mark
-from onnxopt.graph.nodes import input_at, kind, operand
+from onnxopt.graph.nodes import input_at, kind, operand, perm_of
 from onnxopt.graph.ops import QUANTIZERS, RESHAPES
 from onnxopt.graph.values import broadcasts_into, constant, dims, is_constant, is_float, only_reader, rank
-from onnxopt.rewrite import Builder, Declined, Outcome, const, op, rule
+from onnxopt.rewrite import Builder, Declined, Outcome, Stage, const, op, rule
+from onnxopt.rules.matmul.region import as_linear
 
 # Of a Gemm whose rows were flattened because that measured faster.
 IS_FLAT_BY_CHOICE = Mark[bool]("is flat by choice")
+
+
+@rule(op("Add", op({"Gemm", "MatMul"}, "x", name="left"), op({"Gemm", "MatMul"}, "x", name="right")))
+@reorders()
+def merge_summed_layers(g: Builder, x: Value, left: Node, right: Node) -> Outcome:
+    """(x·A + a) + (x·B + b) = x·(A + B) + (a + b), as in the two heads of a distilled classifier."""
+    first, second = as_linear(left), as_linear(right)
+    if first is None or second is None or left is right or first.out_channels != second.out_channels:
+        return None
+    product, bias = g.op("MatMul", x, first.matrix() + second.matrix()), first.bias() + second.bias()
+    return g.replace(g.op("Add", product, bias.astype(np.float32)) if bias.any() else product)
 
 
 @rule(op("Add", op("MatMul", "a", "b", name="product"), "c"))
@@ -66,3 +80,27 @@ def unflatten_product(g: Builder, product: Node, flatten: Node, x: Value, w: Val
     result = g.op("MatMul", rows, w if weight is None else weight.T)
     g.consume(product, restore)
     return g.replace_values({restore.outputs[0]: result if bias is None else g.op("Add", result, bias)})
+
+
+@rule(op("Transpose", op("MatMul", "a", "b"), name="turn"), stage=Stage.RESTRUCTURE)
+def transposed_product(g: Builder, turn: Node, a: Value, b: Value) -> Outcome:
+    """(A·Bᵀ)ᵀ = B·Aᵀ, and (Aᵀ·B)ᵀ = Bᵀ·A. Runtimes read a transposed factor in place, but copy a result."""
+    if not _swaps_last_axes(turn) or any((rank(factor) or 0) < 2 or is_constant(factor) for factor in (a, b)):
+        return None
+    sources = [factor.producer() if only_reader(factor) else None for factor in (b, a)]
+    if not any(map(_swaps_last_axes, sources)) or any(kind(v.producer()) in QUANTIZERS for v in (a, b)):
+        return None
+    factors = (g.op("Transpose", factor, perm=_last_axes_swapped(rank(factor) or 0)) for factor in (b, a))
+    return g.replace(g.op("MatMul", *factors))
+
+
+def _last_axes_swapped(count: int) -> tuple[int, ...]:
+    return (*range(count - 2), count - 1, count - 2)
+
+
+def _swaps_last_axes(node: Node | None) -> bool:
+    return (
+        node is not None
+        and kind(node) == "Transpose"
+        and perm_of(node) == _last_axes_swapped(len(perm_of(node)))
+    )

@@ -1,11 +1,15 @@
 from __future__ import annotations
 
+import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.emptiness import proven_nonzero
 from onnxopt.analysis.reshapes import constant_view
-from onnxopt.graph.values import dims, is_constant
+from onnxopt.graph.nodes import operand
+from onnxopt.graph.values import dims, elements, is_constant
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
+
+_FACTORS = (1, 2, 4, 8, 16, 32)
 
 
 @rule(op("Reshape", "x", "target", name="node"))
@@ -34,3 +38,20 @@ def constant_expand(g: Builder, node: Node, x: Value, target: Value) -> Outcome:
     needed = [1 if have == want else want for have, want in zip(padded, wanted, strict=True)]
     numbers = [dim for dim in needed if isinstance(dim, int)]
     return None if is_constant(target) or numbers != needed else g.replace(g.op("Expand", x, shape=numbers))
+
+
+@rule(op("Resize", "x", None, None, "sizes", name="node"))
+def constant_resize(g: Builder, node: Node, x: Value, sizes: Value) -> Outcome:
+    """Resize(x, sizes=Shape(x) · s) = Resize(x, scales=s), where the factors s are powers of two."""
+    source, wanted = dims(x), elements(sizes)
+    if is_constant(sizes) or source is None or wanted is None or len(source) != len(wanted):
+        return None
+    if operand(node, "axes") or operand(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
+        return None
+    # Runtimes multiply a length by its scale in float32, which is exact for these.
+    factors = [
+        next((f for f in _FACTORS if f * have == want), 0) for have, want in zip(source, wanted, strict=True)
+    ]
+    if not all(factors):
+        return None
+    return g.replace(g.op("Resize", x, node.inputs[1], np.array(factors, np.float32), like=node))
