@@ -172,9 +172,9 @@ class _TrialGenerator:
         base = {name: known[0].shapes.get(name, shape) for name, shape in sizes.axes.shapes({}).items()}
         most = max(2 * _elements(base), _CHEAP_ELEMENTS)
         for variant, variation in enumerate(VARIATIONS, start=1):
-            candidates = (each for each in sizes.near(base, variation) if _elements(each) <= most)
+            cheap = (each for each in sizes.near(base, variation) if _elements(each) <= most)
             with contextlib.suppress(RunFailed):
-                trials.append(self._accepted(itertools.chain(candidates, [base]), variant))
+                trials.append(self._accepted(itertools.chain(cheap, [base]), variant))
         for flipped in itertools.islice(self._other_branches([*known, *trials]), _MOST_BRANCHES):
             candidates = itertools.chain(sizes.near(base, VARIATIONS[0]), sizes.first({}, base))
             with contextlib.suppress(RunFailed):
