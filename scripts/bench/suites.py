@@ -40,7 +40,8 @@ SUITES = {
         timed=tuple((size,) for size in workload_tables.SWEEP),
     ),
     "untuned": Suite((Onnxopt("--tune 0"),), "zoo", (tables.rightness,), timed=()),
-    "portable": Suite((Onnxopt(PORTABLE), *SIMPLIFIERS), "core recent zoo", (tables.nodes,), timed=()),
+    "portable": Suite((Onnxopt(PORTABLE), *SIMPLIFIERS), "core", (tables.nodes, tables.tool_costs), timed=()),
+    "nodes": Suite((Onnxopt(PORTABLE), *SIMPLIFIERS), "recent zoo", (tables.nodes,), timed=()),
     "openvino": Suite(
         (Onnxopt(PORTABLE, runtime="openvino"), OPENVINO), "corpus", (tables.in_openvino,), timed=()
     ),

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from scripts.bench.layout import MB, Table, cell, error_cell, mean_cell, ratio_cell
+from scripts.bench.results import Result
 from scripts.bench.rows import Contest, Row
 
 # An exact result is wrong if its error is above this, and above ten times that of the runtime alone.
@@ -106,27 +107,40 @@ def rightness(contests: list[Contest]) -> Table:
 
 
 def nodes(contests: list[Contest]) -> Table:
-    """onnxopt's nodes, seconds and memory against the best of the peers whose results are right."""
+    counts = {each.model.name: _against_better_peer(each, lambda result: result.nodes) for each in contests}
+    compared = {name: pair for name, pair in counts.items() if None not in pair}
+    behind = [name for name, (ours, peer) in compared.items() if ours > peer]
+    rows = [[each.model.name, str(each.nodes), *map(cell, counts[each.model.name])] for each in contests]
+    share = mean_cell((ours / peer for ours, peer in compared.values()), unit="")
+    notes = [
+        f"A peer leaves fewer nodes on {len(behind)} of {len(compared)} models" + _listed(behind),
+        f"onnxopt leaves {share} of the better peer's nodes.",
+    ]
+    return Table(["model", "nodes", "ours", "better peer"], [rows], notes + troubles(contests), labels=1)
 
-    def figures(contest: Contest) -> list[float | None]:
-        peers = [row.result for row in contest.others if is_right(row, contest.original)]
-        found = []
-        for name in "nodes", "seconds", "peak_bytes":
-            unit = MB if name == "peak_bytes" else 1
-            found.append(getattr(contest.ours.result, name) / unit if _has_file(contest.ours) else None)
-            found.append(min((getattr(result, name) / unit for result in peers), default=None))
-        return found
 
-    forms = ".0f", ".0f", ".1f", ".1f", ".0f", ".0f"
-    table = {each.model.name: [each.nodes, *figures(each)] for each in contests}
-    rows = [[name, *map(cell, values, (".0f", *forms))] for name, values in table.items()]
-    compared = {name: values for name, values in table.items() if None not in values}
-    columns = zip(*compared.values(), strict=True)
-    total = ["geometric mean", *(mean_cell(column, ".1f", "") for column in columns)]
-    behind = [name for name, (_, ours, peer, *_) in compared.items() if ours > peer]
-    verdict = f"A peer leaves fewer nodes on {len(behind)} of {len(compared)} models" + _listed(behind)
-    header = ["model", "nodes", "ours", "better peer", "our s", "peer's s", "our MB", "peer's MB"]
-    return Table(header, [rows, [total]], [verdict, *troubles(contests)], labels=1)
+def tool_costs(contests: list[Contest]) -> Table:
+    figures = {
+        each.model.name: [
+            *_against_better_peer(each, lambda result: result.seconds),
+            *_against_better_peer(each, lambda result: result.peak_bytes / MB),
+        ]
+        for each in contests
+    }
+    forms = ".1f", ".1f", ".0f", ".0f"
+    rows = [[name, *map(cell, values, forms)] for name, values in figures.items()]
+    columns = zip(*figures.values(), strict=True)
+    total = [
+        "geometric mean",
+        *(mean_cell(each, form, "") for each, form in zip(columns, forms, strict=True)),
+    ]
+    return Table(["model", "our s", "peer's s", "our MB", "peer's MB"], [rows, [total]], [], labels=1)
+
+
+def _against_better_peer(contest: Contest, figure: Callable[[Result], float]) -> list[float | None]:
+    """onnxopt's figure, and the lowest among the peers whose results are right."""
+    peers = [figure(row.result) for row in contest.others if is_right(row, contest.original)]
+    return [figure(contest.ours.result) if _has_file(contest.ours) else None, min(peers, default=None)]
 
 
 def in_openvino(contests: list[Contest]) -> Table:
