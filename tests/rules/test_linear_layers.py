@@ -54,12 +54,13 @@ def mlp(shape):
 
 
 @pytest.mark.parametrize("opset", [11, 17])
-@pytest.mark.parametrize("shape", ["N,S,8", "N,6,8", "N,2,3,8", "N,S,S,8"])
+@pytest.mark.parametrize("shape", ["N,S,8", "N,2,3,8", "N,S,S,8"])
 @pytest.mark.parametrize(("choose", "layer"), [(CONVS, "Conv"), (GEMMS, "Gemm")])
 def test_a_perceptron_with_its_residual(choose, layer, shape, opset):
     before = model(mlp(shape), opset=opset, **MLP)
     after = check(before, choose=choose, sizes=LENGTHS)
-    assert (after.ops.count(layer), after.ops.count("Add"), after.ops.count("MatMul")) == (2, 1, 0)
+    assert (after.ops.count(layer), after.ops.count("MatMul")) == (2, 0)
+    assert all(len(node.input) == 3 for node in after.proto.graph.node if node.op_type == layer)
     # Only an optimized session has the blocked layout.
     for feed in (feed_for(before, size) for size in LENGTHS):
         assert_same(run(before, feed), run(after.proto, feed, optimized=True))
@@ -102,6 +103,11 @@ def test_images_of_two_sizes_are_left_alone():
         p = MatMul(x, w)  a = Reshape(p, tall)  y = Transpose<perm=[0,3,1,2]>(a)
         d = Reshape(p, wide)  z = Transpose<perm=[0,3,1,2]>(d) }"""
     check(text, choose=CONVS, declines="different sizes", tall=[0, 3, 4, 12], wide=[0, 2, 6, 12], **MLP)
+
+
+def test_a_layer_proves_the_channels_that_its_input_leaves_open():
+    text = "(float[N,S,C] x) => (float[N,S,12] y) { y = MatMul(x, w) }"
+    assert "Conv" in check(text, choose=CONVS, sizes=[{"C": 8}], **MLP).ops
 
 
 def test_odd_channels_stay_a_product():

@@ -14,10 +14,9 @@ from onnxopt.analysis.reshapes import reshape
 from onnxopt.analysis.sizes import known_dims, measured_by, remeasured, shape_tensor
 from onnxopt.graph.nodes import first_input, kind, perm_of, upstream
 from onnxopt.graph.ops import RESHAPING
-from onnxopt.graph.shapes.symbols import maximum, product
+from onnxopt.graph.shapes.symbols import product
 from onnxopt.graph.values import (
     Array,
-    Dim,
     Dims,
     constant,
     is_pinned,
@@ -26,7 +25,6 @@ from onnxopt.graph.values import (
     rank,
     readers,
     set_dims,
-    static_dim,
 )
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, const, op, rule
 from onnxopt.rewrite.builder import Unavailable
@@ -155,35 +153,30 @@ class _AsMatrix(_Writer):
 
 
 class _AsImage(_Writer):
-    # The number of tokens, if a token of padding may have been added to them.
-    _tokens: Dim | None = None
-
     def enter(self) -> Value:
-        g, rows = self.g, self.region.entry
-        *leading, channels = known_dims(rows)
+        rows = self.region.entry
         pixels, source = self._pixels(), _image_behind(rows)
-        if source is not None and pixels in (None, _pixels_of(source)):
-            self.at_hand = [*self.at_hand[1:], source]
-            return source
-        if pixels is None and len(leading) == 3 and never_empty(rows, (1, 2)):
-            pixels = tuple(leading)
-        if pixels is not None:
-            last = reshape(g, rows, (*pixels, channels), at_hand=self.at_hand)
-            self.at_hand.append(last)
-            return g.op("Transpose", last, perm=TO_IMAGE)
-        first_axis = int(len(leading) > 1)
-        line = (product(leading[:first_axis]), 1, product(leading[first_axis:]), channels)
-        last = reshape(g, rows, line, at_hand=self.at_hand)
-        if not never_empty(rows, range(first_axis, len(leading))):
-            # A Conv rejects an image without pixels, so an empty sequence gets one token.
-            self._tokens = line[2]
-            is_empty = g.op("Cast", g.op("Equal", self._size(line[2]), [0]), to=DataType.INT64)
-            last = g.op("Pad", last, pads=g.op("Concat", [0] * 6, is_empty, [0], axis=0))
-            set_dims(last, (*line[:2], maximum(line[2], 1), channels))
-        return g.op("Transpose", last, perm=TO_IMAGE)
+        if source is None or pixels not in (None, _pixels_of(source)):
+            return self.g.op("Transpose", self._channels_last(pixels), perm=TO_IMAGE)
+        if product(_pixels_of(source)) == product(known_dims(rows)[:-1]):
+            self.at_hand = [*self.at_hand[1:], source]  # The rows need not stay, only to be measured.
+        return source
 
-    def _size(self, size: Dim) -> Value:
-        return shape_tensor(self.g, [size], self.at_hand)
+    def _channels_last(self, pixels: Dims | None) -> Value:
+        """The entry as an image with these pixels, or else with its own, or else as a single line."""
+        g, rows = self.g, self.region.entry
+        leading, channels = known_dims(rows)[:-1], self.region.layers[0].in_channels
+        first_axis = int(len(leading) > 1)
+        tokens = product(leading[first_axis:])
+        if pixels is None and not never_empty(rows, range(first_axis, len(leading))):
+            # A Conv rejects an image without pixels, so an empty sequence becomes an empty batch.
+            count = shape_tensor(g, [tokens], self.at_hand)
+            width = g.op("Add", count, g.op("Cast", g.op("Equal", count, [0]), to=DataType.INT64))
+            return g.op("Reshape", rows, g.op("Concat", [-1, 1], width, [channels], axis=0))
+        own = leading if len(leading) == 3 else (product(leading[:first_axis]), 1, tokens)
+        image = reshape(g, rows, (*(pixels or own), channels), at_hand=self.at_hand)
+        self.at_hand.append(image)
+        return image
 
     def _pixels(self) -> Dims | None:
         """The batch, height and width of the first image that the region makes, if it is never empty."""
@@ -198,10 +191,6 @@ class _AsImage(_Writer):
         if old in self.region.images:
             return new
         rows = self.g.op("Transpose", new, perm=TO_ROWS)
-        if self._tokens is not None:
-            batch, *_, channels = known_dims(rows)
-            rows = self.g.op("Slice", rows, [0], self._size(self._tokens), [2])
-            set_dims(rows, (batch, 1, self._tokens, channels))
         return reshape(self.g, rows, known_dims(old), at_hand=self.at_hand)
 
     def linear(self, layer: Layer, x: Value, bias: Array) -> Value:
@@ -219,8 +208,8 @@ def _pixels_of(image: Value) -> Dims:
 
 def _image_behind(rows: Value) -> Value | None:
     """The image whose pixels the rows are, if there is one and it is never empty."""
-    channels = static_dim(rows, -1)
-    while (node := rows.producer()) is not None and static_dim(rows, -1) == channels:
+    channels = known_dims(rows)[-1:]
+    while (node := rows.producer()) is not None and known_dims(rows)[-1:] == channels:
         if kind(node) == "Transpose" and perm_of(node) == TO_ROWS:
             return first_input(node) if never_empty(first_input(node), (2, 3)) else None
         if kind(node) not in RESHAPING:
