@@ -64,6 +64,26 @@ def test_a_choice_that_loses_at_another_size_is_kept_behind_a_guard(loses, bound
     assert takes_tuned_branch(proto, inside) and not takes_tuned_branch(proto, outside)
 
 
+def test_a_guard_is_not_worth_a_small_gain():
+    def seconds_of(content, feed, _):
+        return 0.001 * (1 if b"Max" not in content else 0.965 if len(next(iter(feed.values()))) == 1 else 2)
+
+    (decision,) = tuned(timer=FakeTimer(seconds_of), verify=False)[1].tuning.decisions
+    assert decision.reason == "it needs a guard, and gains too little for that"
+
+
+def test_the_plain_branch_keeps_the_choices_that_do_not_lose():
+    def seconds_of(content, feed, _):
+        is_batch = len(next(iter(feed.values()))) > 1
+        return 0.01 - 0.002 * (b"Gemm" in content) + (0.005 if is_batch else -0.003) * (b"Max" in content)
+
+    text = "(float[N,40] x) => (float[N,40] y) { a = Relu(x)  y = MatMul(a, w) }"
+    settings = {"constants": {"w": weights(40, 40)}, "shapes": {}, "timer": FakeTimer(seconds_of)}
+    _, report = tuned(text=text, rules=[marking(), transposed], verify=False, **settings)
+    assert report.tuning.guard.choices == ["marked@a"]
+    assert (report.after.ops["Gemm"], report.after.ops["Relu"]) == (1, 1)
+
+
 def test_a_size_of_the_workload_at_which_the_choice_loses_is_left_outside():
     shapes = {"x": [(1, 2, 64, 64), (1, 2, 64, 64), (1, 2, 64, 64), (1, 2, 64, 40)]}
     proto, _ = tuned(lambda shape: shape[2:] == (64, 40), shapes=shapes, verify=False)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -10,43 +11,49 @@ from onnxopt.graph.model import Model
 from onnxopt.graph.values import is_float, name_of, rank, size
 from onnxopt.inputs.sizes import Sizes
 from onnxopt.inputs.uses import uses_of
+from onnxopt.rewrite import Rule
 from onnxopt.runtime.process import Feed
 from onnxopt.search.choices.candidates import Candidate
-from onnxopt.search.choices.contenders import Contenders
-from onnxopt.search.guard.envelope import Guard, peak_limit
-from onnxopt.search.guard.probing import SizeProbe
+from onnxopt.search.deadline import Deadline
+from onnxopt.search.guard.envelope import peak_limit
 
 # An input of up to this many numbers holds settings, and no signal.
 _MOST_SETTINGS = 8
+# The runtime packs the weights once for each branch, so a larger model must gain more.
+_GAIN_PER_MEGABYTE = 2e-4
 
 
-def find_guard(
-    kept: Sequence[Candidate], contenders: Contenders, probe: SizeProbe, peaks: dict[str, float]
-) -> Guard | None:
-    """The guard that the choices need, or None if they are safe, and lose at no ordinary size.
+def find_fallback(
+    safe: Sequence[Candidate], loses: Callable[[Sequence[Candidate]], bool], deadline: Deadline
+) -> Sequence[Candidate]:
+    """As many of the safe choices as can stay in the plain branch: together they lose at no ordinary size."""
+    tried = set()
+    for fallback in _fallbacks(safe, deadline):
+        if fallback and (key := frozenset(fallback)) not in tried:
+            tried.add(key)
+            if not loses(fallback):
+                return fallback
+    return []
 
-    Its plain branch keeps as many of the choices as it safely can.
+
+def _fallbacks(safe: Sequence[Candidate], deadline: Deadline) -> Iterator[Sequence[Candidate]]:
+    yield safe
+    gains: dict[Rule, float] = defaultdict(float)
+    for each in safe:
+        gains[each.site.rule] += each.measurement.gain
+    for rule in sorted(gains, key=gains.__getitem__):
+        if not deadline.has_passed:
+            yield [each for each in safe if each.site.rule is not rule]
+    # Without the choices that replace weights, the plain branch needs the old weights stored as well.
+    yield [each for each in safe if each.measurement.replaces_weights]
+
+
+def least_gain_behind_guard(model: Model, *, tests_peaks: bool) -> float:
+    """The speed-up for which choices are worth a guard, whose second branch takes memory and time to load.
+
+    Choices that need one only because they lose at some size must gain beyond doubt.
     """
-    safe = [each for each in kept if not (peaks and each.site.rule.spreads)]
-    peaks = peaks if len(safe) < len(kept) else {}
-    tuned = contenders.with_choices(kept)
-    # Without the choices that replace weights, the plain branch needs the old ones stored as well.
-    fallbacks: list[list[Candidate]] = [
-        safe,
-        [each for each in safe if each.measurement.replaces_weights],
-        [],
-    ]
-    fallback = next(
-        each
-        for each in fallbacks
-        if not each or not probe.loses(contenders.with_choices(each), beside=[tuned])
-    )
-    if len(fallback) == len(kept):
-        return None
-    bounds = probe.bounds(tuned, contenders.with_choices(fallback))
-    return (
-        Guard([each.id for each in kept if each not in fallback], bounds, peaks) if bounds or peaks else None
-    )
+    return 1.015 if tests_peaks else 1.04 + _GAIN_PER_MEGABYTE * model.stored_bytes / 1e6
 
 
 def peak_limits(model: Model, sizes: Sizes, samples: Sequence[Feed]) -> dict[str, float]:

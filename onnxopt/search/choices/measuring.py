@@ -35,6 +35,7 @@ _MOST_ERROR = 2e-5
 _PRICE_OF_ERROR = 1.04
 # Below this share of the model's work, no gain can be told from noise.
 _LEAST_SHARE = 0.002
+_ALWAYS_TIMED = 4
 _ROUNDS, _SECONDS_PER_ENTRANT = (2, 15), 0.03
 # A model's weights stay in the cache from run to run if they take no more than this.
 _CACHED_WEIGHT_BYTES = 2**23
@@ -77,14 +78,17 @@ class CandidateTimer:
         return sorted((each for each in found if each.work >= least), key=lambda each: -each.work)
 
     def measure(self, candidates: Sequence[Candidate], deadline: Deadline) -> None:
-        """Give each candidate its measurement. The costliest is timed even if the deadline has passed."""
+        """Give each candidate its measurement. The costliest few are timed even after the deadline."""
         distinct: dict[Hashable, Candidate] = {}
+        work_by_key: dict[Hashable, float] = defaultdict(float)
         for candidate in candidates:
             if candidate.key not in self._measured:
                 distinct.setdefault(candidate.key, candidate)
-        self._trace_all(list(distinct.values()))
-        for done, candidate in enumerate(distinct.values()):
-            if not done or not deadline.has_passed:
+                work_by_key[candidate.key] += candidate.work
+        ordered = sorted(distinct.values(), key=lambda each: -work_by_key[each.key])
+        self._trace_all(ordered)
+        for done, candidate in enumerate(ordered):
+            if done < _ALWAYS_TIMED or not deadline.has_passed:
                 seconds = _RACE_SHARE * max(0, deadline.seconds_left) / (len(distinct) - done)
                 self._measured[candidate.key] = self._time(candidate, seconds)
         for candidate in candidates:

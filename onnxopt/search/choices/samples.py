@@ -13,7 +13,9 @@ from onnxopt.analysis.work import SampleShapes, Shape, work
 from onnxopt.check.trace import Trace
 from onnxopt.check.visits import visits
 from onnxopt.graph.model import Model
-from onnxopt.graph.values import is_tensor, size
+from onnxopt.graph.shapes.evaluation import Evaluator
+from onnxopt.graph.values import dims, is_tensor, name_of
+from onnxopt.inputs.resizing import shapes_of
 from onnxopt.runtime.process import Feed, Runtime
 
 # A loop is followed for this many trips at most, as each is a run of its own.
@@ -30,17 +32,32 @@ class GraphSample:
     weight: float
 
     @functools.cached_property
-    def _shapes(self) -> SampleShapes:
+    def _traced_shapes(self) -> SampleShapes:
         return SampleShapes(self.trace.shapes)
 
+    @functools.cached_property
+    def _evaluator(self) -> Evaluator:
+        shapes = shapes_of(self.trace.feed)
+        inputs = [value for value in self.trace.model.graph.inputs if value.name in shapes]
+        pairs = (pair for v in inputs for pair in zip(dims(v) or (), shapes[name_of(v)], strict=False))
+        return Evaluator({dim: size for dim, size in pairs if not isinstance(dim, int)})
+
     def shape(self, value: Value) -> Shape:
-        """The value's shape, which is empty if it is no tensor."""
-        if size(value) is None and not is_tensor(value):
+        """The value's shape, which is empty if it is no tensor. The model is run only if need be."""
+        if (inferred := self._inferred_shape(value)) is not None:
+            return inferred
+        if not is_tensor(value):
             return ()
-        if not self._shapes.knows(value):  # One run for all is far quicker than one for each.
-            results = (each for node in self.graph for each in node.outputs if each.name)
-            self._shapes.learn(filter(is_tensor, (*results, value)))
-        return self._shapes.of(value)
+        if not self._traced_shapes.knows(value):  # One run for all is far quicker than one for each.
+            results = (each for node in self.graph for each in node.outputs if each.name and is_tensor(each))
+            self._traced_shapes.learn([*(v for v in results if self._inferred_shape(v) is None), value])
+        return self._traced_shapes.of(value)
+
+    def _inferred_shape(self, value: Value) -> Shape | None:
+        if (proven := dims(value)) is None:
+            return None
+        sizes = [size for dim in proven if (size := self._evaluator(dim)) is not None]
+        return tuple(sizes) if len(sizes) == len(proven) else None
 
     @functools.cached_property
     def work(self) -> float:

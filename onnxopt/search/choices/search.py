@@ -13,10 +13,10 @@ from onnxopt.job import Job
 from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.process import Feed, RunFailed, Runnable
 from onnxopt.runtime.timer import usable_cores
-from onnxopt.runtime.timing import NOISE, Race
+from onnxopt.runtime.timing import NOISE, Race, outcome
 from onnxopt.search.choices.candidates import Candidate, best_variants
 from onnxopt.search.choices.contenders import Contenders
-from onnxopt.search.choices.guarding import find_guard, peak_limits
+from onnxopt.search.choices.guarding import find_fallback, least_gain_behind_guard, peak_limits
 from onnxopt.search.choices.measuring import CandidateTimer
 from onnxopt.search.choices.samples import GraphSamples
 from onnxopt.search.choices.selection import BOLD, CAREFUL, LIKELY, Assumptions, promising, without_rivals
@@ -28,13 +28,10 @@ from onnxopt.search.plan import Decision, Plan, TuningConditions
 
 # By when, as a share of the time, nothing new is started. Threads, other sizes and memory are tried after.
 _CANDIDATES_SHARE, _CONFIRM_SHARE, _LEAVE_OUT_SHARE = 0.5, 0.5, 0.55
+# A pass that starts late still gets this share of the time by which it should have ended.
+_LEAST_PASS_SHARE = 0.4
 # The most that the race at one larger size may take, as a share of the time.
 _SHARE_PER_SIZE = 0.1
-# The gain that the whole model must show for any choice to be kept.
-_LEAST_GAIN = 1 + NOISE
-# The gain for which choices are worth a guard's load time and memory. Those that need one only
-# as they lose at some size must gain beyond doubt.
-_LEAST_GAIN_BEHIND_GUARD, _LEAST_GAIN_BEHIND_SIZE_GUARD = 1.015, 1.04
 # A candidate with this speed-up on its own is not doubted.
 _SURE = 1.2
 # Two sets of choices that differ in a smaller share of the work cannot be told apart in a race.
@@ -121,7 +118,9 @@ class ChoiceSearch:
         for number, (rules, end) in enumerate(all_passes, start=1):
             job.progress(f"Tuning: timing the candidates, pass {number} of {len(all_passes)}")
             found = timer.candidates(rules)
-            timer.measure(found, self._deadline.first(_CANDIDATES_SHARE * end))
+            timer.measure(
+                found, self._deadline.first(_CANDIDATES_SHARE * end).rest(at_least=_LEAST_PASS_SHARE)
+            )
             self._candidates += found
             if job.options.low_memory:
                 self._drop(
@@ -156,8 +155,8 @@ class ChoiceSearch:
         if len(sets) == 1:
             return
         times = self._race(sets)
-        speedups = [_LEAST_GAIN, *(times.speedup(index).median for index in range(1, len(sets)))]
-        best = sets[speedups.index(max(speedups))]
+        winners = [index for index in range(1, len(sets)) if outcome(times.speedup(index)) == "faster"]
+        best = sets[max(winners, key=lambda index: times.speedup(index).median, default=0)]
         reason = "the whole model is no faster with it"
         self._reasons |= {each.id: reason for tried in sets for each in tried if each not in best}
         self._kept = best
@@ -200,21 +199,29 @@ class ChoiceSearch:
             job.timer, contenders.with_choices([]), sizes, feeds, self._cut, seconds_per_size=seconds
         )
         samples = [job.reference.feed_of(trial) for trial in job.reference.trials if trial.is_real]
-        self._guard = find_guard(self._kept, contenders, probe, peak_limits(self._model, sizes, samples))
-        if self._guard is None:
+        spreading = [each for each in self._kept if each.site.rule.spreads]
+        peaks = peak_limits(self._model, sizes, samples) if spreading else {}
+        safe = [each for each in self._kept if not (peaks and each in spreading)]
+        tuned = contenders.with_choices(self._kept)
+        fallback = find_fallback(
+            safe,
+            lambda choices: probe.loses(contenders.with_choices(choices), beside=[tuned]),
+            self._deadline,
+        )
+        if not (behind_guard := [each for each in self._kept if each not in fallback]):
             return
-        fallback = [each for each in self._kept if each.id not in self._guard.choices]
-        behind_guard = [each for each in self._kept if each not in fallback]
-        least = _LEAST_GAIN_BEHIND_GUARD if self._guard.peaks else _LEAST_GAIN_BEHIND_SIZE_GUARD
+        plain = contenders.with_choices(fallback)
 
         def gains(model: Runnable) -> bool:
-            times = contenders.race([contenders.with_choices(fallback), model], self._deadline)
-            return times.speedup(1).median >= least
+            speedup = contenders.race([plain, model], self._deadline).speedup(1).median
+            return speedup >= least_gain_behind_guard(self._model, tests_peaks=bool(peaks))
 
-        if not gains(contenders.with_choices(self._kept)):
+        if not gains(tuned):
             self._drop(behind_guard, "it needs a guard, and gains too little for that")
-        elif (guarded := self._whole_model()) is not None and not gains(guarded):
-            self._drop(behind_guard, "it needs a guard, with which the model is no faster")
+        elif (bounds := probe.bounds(tuned, plain)) or peaks:
+            self._guard = Guard([each.id for each in behind_guard], bounds, peaks)
+            if (guarded := self._whole_model()) is not None and not gains(guarded):
+                self._drop(behind_guard, "it needs a guard, with which the model is no faster")
 
     def _whole_model(self) -> Runnable | None:
         """The model with the kept choices and their guard. If none can be put in, those choices go."""

@@ -66,11 +66,13 @@ class SizeProbe:
 
     def loses(self, model: Runnable, beside: Sequence[Runnable] = ()) -> bool:
         """Whether the model loses to the plain one at an ordinary size. Those `beside` are timed too."""
-        return any(
-            (step.speedup(model, over=self._plain) or 1) < LOSS
-            for sweep in self._sweeps
-            for step in self._walk(sweep, sweep.ordinary_steps, [self._plain, model, *beside])
-        )
+        for sweep in self._sweeps:
+            steps = self._walk(sweep, sweep.ordinary_steps, [self._plain, model, *beside])
+            if any((step.speedup(model, over=self._plain) or 1) < LOSS for step in steps):
+                # The next model is likeliest to lose here too.
+                self._sweeps.sort(key=lambda each: each is not sweep)
+                return True
+        return False
 
     def bounds(self, tuned: Runnable, fallback: Runnable) -> list[SizeBound]:
         """The limits of the sizes at which `tuned` was seen to be the faster of the two."""
