@@ -252,6 +252,27 @@ def test_rotary_embedding():
     rotated("Concat<axis=-1>(f, g)", declines="same angles")
 
 
+DOUBLED = "column = Unsqueeze(f, last)  twice = Expand(column, two)  angles = Reshape(twice, joined)"
+
+
+@pytest.mark.parametrize("tokens", ["1,S,1", "1,1,S"])
+@pytest.mark.parametrize(
+    ("angles", "odd", "is_fused"),
+    [(DOUBLED, 1, True), (DOUBLED, 0, False), ("angles = Concat<axis=-1>(f, f)", 1, False)],
+    ids=["pairs", "other columns", "other angles"],
+)
+def test_rotary_embedding_of_neighbouring_columns(tokens, angles, odd, is_fused):
+    shape = tokens.replace("1", "N", 1).replace("1", "3")
+    text = f"""(float[{shape},4] x, float[{tokens},2] f) => (float[?,?,?,4] y) {{
+        {angles}  cos = Cos(angles)  sin = Sin(angles)
+        even = Slice(x, zero, end, last, two)  odd = Slice(x, start, end, last, two)  minus = Neg(odd)
+        a = Unsqueeze(minus, last)  b = Unsqueeze(even, last)  pairs = Concat<axis=-1>(a, b)
+        swapped = Reshape(pairs, joined)  p = Mul(x, cos)  q = Mul(swapped, sin)  y = Add(p, q) }}"""
+    proto = model(text, zero=[0], start=[odd], end=[4], last=[-1], two=[2], joined=[0, 0, 0, 4])
+    after = check(proto, choose={"rotary_embedding": ""}, sizes=[{"N": 2, "S": 5}, {"N": 0, "S": 1}])
+    assert ("RotaryEmbedding" in after.ops) == is_fused
+
+
 def test_key_bias_stays_where_the_keys_are_the_queries():
     text = f"""(float[N,5,16] x) => (float[N,2,5,5] y) {{ {head("q")}
         k = Transpose<perm=[0,1,3,2]>(q) s = MatMul(q, k) y = Softmax(s) }}"""

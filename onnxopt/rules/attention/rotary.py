@@ -8,22 +8,25 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.rounding import reorders
+from onnxopt.analysis.selection import sliced
+from onnxopt.analysis.sizes import known_dims
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.ops import RESHAPES, UNARY
 from onnxopt.graph.shapes.symbols import Dim
-from onnxopt.graph.slicing import real_cuts, span
+from onnxopt.graph.slicing import Cut, indices, real_cuts, span
 from onnxopt.graph.values import FLOAT, constant, dims, only_reader, rank, readers, size, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rewrite.pattern import matches
 from onnxopt.rules.attention.heads import spread
 
-_ROTATION = op(
-    "Add",
-    op("Mul", "x", "cos"),
-    op("Mul", op("Concat", op("Neg", "upper"), "lower", name="swap"), "sin"),
-    name="add",
+_HALVES = op("Concat", op("Neg", "second"), "first", name="swap")
+_PAIRS = op(
+    "Reshape", op("Concat", op("Unsqueeze", op("Neg", "second")), op("Unsqueeze", "first"), name="swap")
 )
-_CAPTURES = ("x", "cos", "sin", "lower", "upper", "swap")
+_ROTATIONS = [
+    op("Add", op("Mul", "x", "cos"), op("Mul", swapped, "sin"), name="add") for swapped in (_HALVES, _PAIRS)
+]
+_CAPTURES = ("x", "cos", "sin", "first", "second", "swap")
 _MOST_STEPS = 8
 
 
@@ -33,19 +36,25 @@ class _Rotation:
     x: Value
     cos: Value
     sin: Value
+    # Whether neighbouring columns turn together, and not those half a head apart.
+    is_interleaved: bool
+    # −2 in [batch, head, token, depth], and −3 in [batch, token, head, depth].
+    token_axis: int
 
     @property
     def angles(self) -> Hashable:
-        """Equal for rotations of the same tokens by the same angles."""
-        return self.cos, self.sin, (dims(self.x) or ())[::2]
+        """A key that is equal for rotations of the same tokens by the same angles."""
+        shape = known_dims(self.x)
+        return self.cos, self.sin, self.is_interleaved, self.token_axis, shape[0], shape[self.token_axis]
 
 
-@rule(_ROTATION, stage=Stage.CHOICE)
+@rule(*_ROTATIONS, stage=Stage.CHOICE)
 @reorders()
 def rotary_embedding(g: Builder, add: Node, cos: Value, sin: Value, **_: Node | Value) -> Outcome:
-    """x · cos + Concat(−x₂, x₁) · sin = RotaryEmbedding(x, cos, sin), where x₁ and x₂ are the halves of x.
+    """x · cos + [−x₂, x₁] · sin = RotaryEmbedding(x, cos, sin)
 
-    All rotations by the same angles are replaced together, as they share the tables that the op needs.
+    x₁ and x₂ are the halves of each head, or its even and its odd columns. All rotations by the same angles
+    are replaced together, as they share the tables that the op needs.
     """
     if (own := _as_rotation(add)) is None or (own.cos, own.sin) != (cos, sin):
         return None
@@ -55,47 +64,88 @@ def rotary_embedding(g: Builder, add: Node, cos: Value, sin: Value, **_: Node | 
     # The tables are sized by this x, which must then come before the others.
     if add is not _earliest(g, [each.add for each in group]):
         return None
-    if not (_has_equal_halves(cos) and _has_equal_halves(sin)):
-        return Declined("the two halves are not proven to turn by the same angles")
-    tokens = {
-        axis: (cos, axis) for axis in (-4, -2) if (rank(cos) or 0) >= -axis and static_dim(cos, axis) != 1
-    }
-    inputs = {
-        each.add: spread(g, each.x, tokens)
-        if tokens and dims(each.x) != dims(each.add.outputs[0])
-        else each.x
-        for each in group
-    }
-    half, like = (static_dim(own.x, 3) or 0) // 2, {axis: (inputs[add], axis) for axis in (-4, -2)}
-    halves = (
-        g.op("Slice", value, starts=[0], ends=[half], axes=[(rank(value) or 0) - 1]) for value in (cos, sin)
-    )
-    # The op looks each token's angles up in a table, so each token gets a row of its own.
-    batch, length = (g.op("Gather", g.op("Shape", inputs[add]), axis) for axis in (0, 2))
-    firsts = g.op("Unsqueeze", g.op("Mul", g.op("Range", 0, batch, 1), length), axes=[1])
-    rows = g.op("Add", firsts, g.op("Range", 0, length, 1))
-    # It wants as many rows as there are tokens, even in an empty batch.
-    spare = g.op("Mul", length, [0, 0, 1, 0])
-    tables = [g.op("Pad", g.op("Reshape", spread(g, half_of, like), [-1, half]), spare) for half_of in halves]
+    if not all(_repeats_angles(table, is_interleaved=own.is_interleaved) for table in (cos, sin)):
+        return Declined("the two columns of a pair are not proven to turn by the same angles")
+    inputs = {each.add: _with_all_tokens(g, each) for each in group}
+    lookup = _lookup(g, own, inputs[add])
     g.consume(*inputs)
-    rotated = {
-        node.outputs[0]: g.op("com.microsoft.RotaryEmbedding", x, rows, *tables) for node, x in inputs.items()
-    }
-    return g.replace_values(rotated)
+    return g.replace_values({node.outputs[0]: _rotated(g, own, x, lookup) for node, x in inputs.items()})
+
+
+def _with_all_tokens(g: Builder, rotation: _Rotation) -> Value:
+    """x, broadcast to the batch and the tokens of the angles, as the products would do."""
+    x, cos = rotation.x, rotation.cos
+    axes = [
+        axis for axis in (-4, rotation.token_axis) if (rank(cos) or 0) >= -axis and static_dim(cos, axis) != 1
+    ]
+    if not axes or dims(x) == dims(rotation.add.outputs[0]):
+        return x
+    return spread(g, x, {axis: (cos, axis) for axis in axes})
+
+
+def _lookup(g: Builder, rotation: _Rotation, x: Value) -> list[Value]:
+    """The op's positions and its two tables. Each token of x gets a row of its own in those."""
+    half = (static_dim(rotation.x, 3) or 0) // 2
+    cut = Cut(0, 2 * half, 2) if rotation.is_interleaved else Cut(0, half, 1)
+    like = {axis: (x, axis) for axis in (-4, rotation.token_axis)}
+    batch, length = (g.op("Gather", g.op("Shape", x), axis + 4) for axis in like)
+    firsts = g.op("Unsqueeze", g.op("Mul", g.op("Range", 0, batch, 1), length), axes=[1])
+    lookup = [g.op("Add", firsts, g.op("Range", 0, length, 1))]
+    # The op wants as many rows as there are tokens, even in an empty batch.
+    spare = g.op("Mul", length, [0, 0, 1, 0])
+    for table in (rotation.cos, rotation.sin):
+        distinct = sliced(g, table, {(rank(table) or 0) - 1: cut})
+        lookup.append(g.op("Pad", g.op("Reshape", spread(g, distinct, like), [-1, half]), spare))
+    return lookup
+
+
+def _rotated(g: Builder, rotation: _Rotation, x: Value, lookup: list[Value]) -> Value:
+    heads, depth = static_dim(x, 2) or 0, static_dim(x, 3) or 0
+    is_joined = rotation.token_axis == -3
+    rows = g.op("Reshape", x, shape=[0, 0, heads * depth]) if is_joined else x
+    result = g.op("com.microsoft.RotaryEmbedding", rows, *lookup, interleaved=int(rotation.is_interleaved))
+    return g.op("Reshape", result, shape=[0, 0, heads, depth]) if is_joined else result
 
 
 def _as_rotation(add: Node) -> _Rotation | None:
-    for match in matches(_ROTATION, add):
-        x, cos, sin, lower, upper, swap = (cast(Any, match.captures[name]) for name in _CAPTURES)
+    for match in (each for pattern in _ROTATIONS for each in matches(pattern, add)):
+        x, cos, sin, first, second, swap = (cast(Any, match.captures[name]) for name in _CAPTURES)
         depth = static_dim(x, 3) if rank(x) == 4 and x.dtype == FLOAT else None
-        if not depth or depth % 2 or len(swap.inputs) != 2 or operand(swap, "axis") % 4 != 3:
+        count = rank(swap.outputs[0]) or 1
+        if not depth or depth % 2 or len(swap.inputs) != 2 or operand(swap, "axis") % count != count - 1:
             continue
-        if (_columns(lower, x), _columns(upper, x)) != ((0, depth // 2), (depth // 2, depth)):
+        is_interleaved = count != 4
+        if is_interleaved and not _swaps_pairs(x, first, second, swap):
             continue
-        angles = (1, 1, *(dims(cos) or ()))
-        if dims(cos) == dims(sin) and 2 <= (rank(cos) or 0) <= 4 and (angles[-3], angles[-1]) == (1, depth):
-            return _Rotation(add, x, cos, sin)
+        halves = (0, depth // 2), (depth // 2, depth)
+        if not is_interleaved and (_columns(first, x), _columns(second, x)) != halves:
+            continue
+        angles = (1, 1, *known_dims(cos))
+        if dims(cos) != dims(sin) or not 2 <= (rank(cos) or 0) <= 4 or angles[-1] != depth:
+            continue
+        if angles[-3] == 1:
+            return _Rotation(add, x, cos, sin, is_interleaved, token_axis=-2)
+        if angles[-2] == 1 and static_dim(x, 2):
+            return _Rotation(add, x, cos, sin, is_interleaved, token_axis=-3)
     return None
+
+
+def _swaps_pairs(x: Value, even: Value, odd: Value, swap: Node) -> bool:
+    """Whether the Concat stacks the odd and the even columns of x into pairs, which then get its dims."""
+    *leading, depth = known_dims(x)
+    joined = only_reader(swap.outputs[0])
+    if (
+        dims(swap.outputs[0]) != (*leading, int(depth) // 2, 2)
+        or not joined
+        or dims(joined.outputs[0]) != dims(x)
+    ):
+        return False
+    for start, part in enumerate((even, odd)):
+        node = part.producer()
+        cuts = real_cuts(node) if node is not None and kind(node) == "Slice" and node.inputs[0] is x else None
+        if not cuts or list(cuts) != [3] or indices(cuts[3], depth) != range(start, int(depth), 2):
+            return False
+    return True
 
 
 def _columns(part: Value, x: Value) -> tuple[Dim, Dim] | None:
@@ -110,15 +160,20 @@ def _columns(part: Value, x: Value) -> tuple[Dim, Dim] | None:
     return (sum(widths[:-1]), sum(widths)) if operand(node, "axis") % 4 == 3 else None
 
 
-def _has_equal_halves(value: Value) -> bool:
-    """Along the last axis, as where it comes from Concat(angles, angles)."""
+def _repeats_angles(value: Value, *, is_interleaved: bool) -> bool:
+    """Whether the columns that turn together are equal, as in Concat(angles, angles) for the halves."""
     for _ in range(_MOST_STEPS):
         if (node := value.producer()) is None:
-            array = constant(value)
-            return array is not None and np.array_equal(array, np.roll(array, array.shape[-1] // 2, axis=-1))
-        source, last = first_input(node), (rank(value) or 0) - 1
+            if (array := constant(value)) is None:
+                return False
+            return np.array_equal(
+                *((array[..., ::2], array[..., 1::2]) if is_interleaved else np.split(array, 2, -1))
+            )
+        source = first_input(node)
+        if is_interleaved and kind(node) in RESHAPES and static_dim(source, -1) == 2:
+            return _is_doubled(source)
         if kind(node) == "Concat":
-            return node.inputs[1:] == (source,) and operand(node, "axis") % (last + 1) == last
+            return not is_interleaved and _is_twice_one_value(node)
         keeps_columns = kind(node) in UNARY | RESHAPES or (
             kind(node) == "Mul" and size(given_inputs(node)[1]) == 1
         )
@@ -130,6 +185,19 @@ def _has_equal_halves(value: Value) -> bool:
             return False
         value = source
     return False
+
+
+def _is_twice_one_value(concat: Node) -> bool:
+    count = rank(concat.outputs[0]) or 1
+    return concat.inputs[1:] == concat.inputs[:1] and operand(concat, "axis") % count == count - 1
+
+
+def _is_doubled(pairs: Value) -> bool:
+    """Whether a last axis of two holds one number twice."""
+    node = pairs.producer()
+    if node is None or not node.inputs or static_dim(node.inputs[0], -1) != 1:
+        return False
+    return kind(node) in ("Expand", "Tile") or (kind(node) == "Concat" and _is_twice_one_value(node))
 
 
 def _earliest(g: Builder, nodes: list[Node]) -> Node:
