@@ -235,12 +235,3 @@ def test_branch_of_another_size_is_broadcast_and_stays():
 def test_identity_stays_out_of_weights_that_will_be_narrowed():
     proto = model(BRANCHES % (SAME, "Identity(x)"), w=weights(4, 4, 3, 3), b=weights(4))
     assert "narrower type" in rewrite(proto, target="portable", precision="fp16").reasons
-
-
-@pytest.mark.parametrize(
-    ("axis", "inputs", "kernel", "fires"), [(1, 6, 1, True), (2, 3, 1, False), (1, 6, 2, False)]
-)
-def test_conv_over_concat(axis, inputs, kernel, fires):
-    text = f"""(float[N,3,H,W] x) => (float[N,4,?,?] y) {{
-        t = Tanh(x)  both = Concat<axis={axis}>(x, t)  y = Conv(both, w, b) }}"""
-    chosen("conv_over_concat", text, fires=fires, w=weights(4, inputs, kernel, kernel), b=weights(4))

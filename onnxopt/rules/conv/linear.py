@@ -10,7 +10,7 @@ from onnxopt.graph.nodes import kind, operand
 from onnxopt.graph.values import readers
 from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
-from onnxopt.rules.conv.common import as_convolution, total
+from onnxopt.rules.conv.common import as_convolution
 from onnxopt.rules.conv.slices import is_as_fast_in_parts
 
 
@@ -48,16 +48,6 @@ def compose_convs(g: Builder, inner: Node, outer: Node) -> Outcome:
     weights = np.tensordot(b, a.astype(np.float64), 1).astype(np.float32)
     bias = (b @ first.layer.bias() + second.layer.bias()).astype(np.float32)
     return g.replace(g.op("Conv", first.x, weights, bias, like=inner))
-
-
-@rule(op("Conv", op("Concat"), name="node"), stage=Stage.CHOICE)
-def conv_over_concat(g: Builder, node: Node) -> Outcome:
-    """Conv(Concat(x, y), [a, b]) = Conv(x, a) + Conv(y, b), for a 1x1 Conv, which saves the copy."""
-    conv = as_convolution(node)
-    if conv is None or conv.axes != 2 or not conv.is_pointwise or len(shares := conv.shares()) < 2:
-        return None
-    terms = (g.op("Conv", x, weights, None if at else conv.bias()) for at, (x, weights) in enumerate(shares))
-    return g.replace(total(g, terms))
 
 
 @rule(op({"AveragePool", "GlobalAveragePool"}, op("Conv", name="node"), name="pool"), stage=Stage.RUNTIME)
