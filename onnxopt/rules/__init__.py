@@ -26,7 +26,7 @@ ORDER = {
         "trimming",
     ),
     "batch": ("bags", "meet", "sink"),
-    "blocked": ("repairs",),
+    "blocked": ("pools", "repairs"),
     "control": ("inlining", "ranks", "sequences", "subgraphs", "weights"),
     "conv": (
         "branches",

@@ -235,3 +235,27 @@ def test_branch_of_another_size_is_broadcast_and_stays():
 def test_identity_stays_out_of_weights_that_will_be_narrowed():
     proto = model(BRANCHES % (SAME, "Identity(x)"), w=weights(4, 4, 3, 3), b=weights(4))
     assert "narrower type" in rewrite(proto, target="portable", precision="fp16").reasons
+
+
+@pytest.mark.parametrize(
+    ("count", "attributes", "fires"), [(16, 0, True), (16, 1, True), (16, 2, False), (3, 0, False)]
+)
+def test_bilinear_resize_if_whole(count, attributes, fires):
+    text = f"""(float[N,{count},H,W] x, float[N,2,Y,X] z) => (float[N,{count},Y,X] y) {{ {SIZES_OF_Z}
+        y = Resize<{RESIZES[attributes]}>(x, , , sizes) }}"""
+    doubled = [{"N": 2, "H": 3, "W": 4, "Y": 6, "X": width} for width in (8, 7)]
+    chosen("bilinear_resize_if_whole", text, "by 2", fires=fires, sizes=doubled)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "fires"),
+    [
+        ("kernel_shape=[7,9], pads=[3,4,3,4]", True),
+        ('kernel_shape=[8,8], auto_pad="SAME_UPPER"', True),
+        ("kernel_shape=[5,5], pads=[2,2,2,2]", False),
+        ("kernel_shape=[7,7], pads=[3,3,3,3], strides=[2,2]", False),
+    ],
+)
+def test_separable_max_pool(attributes, fires):
+    text = f"(float[N,3,H,W] x) => (float[N,3,?,?] y) {{ y = MaxPool<{attributes}>(x) }}"
+    on_runtime("separable_max_pool", text, fires=fires)

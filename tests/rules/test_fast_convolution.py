@@ -47,9 +47,7 @@ def test_every_method_at_every_size(variant):
     fast(text, variant, w=weights(4, 3, 3, 3), b=weights(4))
 
 
-@pytest.mark.parametrize(
-    "variant", ["Winograd 6", "Winograd 6, strips", "Winograd 6, weights first", "direct, strips"]
-)
+@pytest.mark.parametrize("variant", ["Winograd 6", "Winograd 6, strips", "Winograd 6, weights first"])
 @pytest.mark.parametrize(
     ("attributes", "kernel"),
     [
@@ -124,15 +122,15 @@ BY_ROWS = ["Winograd 7 by rows", "Winograd 8 by rows, strips"]
 @pytest.mark.parametrize("variant", BY_ROWS)
 @pytest.mark.parametrize(
     ("attributes", "kernel", "opset"),
-    [("pads=[2,0,0,2], dilations=[1,2]", (3, 2), 11), ("pads=[0,0,4,0]", (5, 1), 22)],
+    [("pads=[4,0,2,2], dilations=[3,2]", (3, 2), 11), ("pads=[0,0,4,0]", (5, 1), 22)],
 )
 def test_rows_with_any_padding(variant, attributes, kernel, opset):
     text = f"(float[N,17,H,W] x) => (float[N,3,?,?] y) {{ y = Conv<{attributes}>(x, w, b) }}"
     fast(text, variant, w=weights(3, 17, *kernel), b=weights(3), opset=opset, ir=10)
 
 
-@pytest.mark.parametrize("attributes", ["pads=[2,1,2,1]", "pads=[1,3,1,0]", "dilations=[2,1]"])
-def test_rows_need_pixels_and_adjacent_taps(attributes):
+@pytest.mark.parametrize("attributes", ["pads=[2,1,2,1]", "pads=[1,3,1,0]"])
+def test_rows_need_pixels(attributes):
     text = f"(float[N,2,H,W] x) => (float[N,2,?,?] y) {{ y = Conv<{attributes}>(x, w) }}"
     check(text, choose={"fast_convolution": BY_ROWS[0]}, w=weights(2, 2, 3, 3), becomes=["Conv"])
 

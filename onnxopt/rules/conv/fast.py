@@ -32,7 +32,7 @@ def fast_convolution(g: Builder, node: Node, variant: str) -> Outcome:
         problem = Problem(conv.window, conv.layer.in_channels, shape, is_threaded=g.options.threads != 1)
         if variant not in shortlist(problem):
             return None
-    if g.options.low_memory and method.enlarges_weights:
+    if g.options.low_memory:
         return Declined("the transformed weights are larger, and --low-memory was given")
     if g.opset < 11:
         return NEEDS_OPSET_11

@@ -47,27 +47,20 @@ class Problem:
 
 @dataclass(frozen=True)
 class TileMethod:
-    """A transform along every axis. With no `make`, the tiles are multiplied as they are."""
+    """A transform along every axis."""
 
-    make: Callable[[int, int], Bilinear] | None
+    make: Callable[[int, int], Bilinear]
     span: int
     strip: int | None = None
     # With few tiles, the runtime spends longer rearranging the right operand of a MatMul than using it.
     weights_first: bool = False
 
-    @property
-    def enlarges_weights(self) -> bool:
-        return self.make is not None
-
     def fits(self, window: Window) -> bool:
-        return self.make is None or max(window.kernel) < self.span
+        return max(window.kernel) < self.span
 
     def algorithms(self, window: Window) -> list[Bilinear]:
         """One algorithm for each axis."""
-        return [
-            direct(taps) if self.make is None or taps == 1 else self.make(self.span, taps)
-            for taps in window.kernel
-        ]
+        return [direct(taps) if taps == 1 else self.make(self.span, taps) for taps in window.kernel]
 
     def cost(self, problem: Problem) -> float:
         """The estimated cost, which is infinite where another arrangement of the same tiles is better."""
@@ -93,16 +86,17 @@ class RowMethod:
 
     span: int
     in_strips: bool
-    enlarges_weights = True
 
     def fits(self, window: Window) -> bool:
-        return len(window.kernel) == 2 and 1 < window.kernel[0] < self.span and window.dilations[0] == 1
+        return len(window.kernel) == 2 and 1 < window.kernel[0] < self.span
 
     def cost(self, problem: Problem) -> float:
         """The estimated cost, which is infinite where the other of strips and whole images is better."""
         (taps, columns), (batch, _, height, width) = problem.window.kernel, problem.result_shape
         inputs, outputs = (count + -count % _BLOCK for count in (problem.inputs, problem.outputs))
-        pixels = batch * math.ceil(height / (self.span - taps + 1)) * self.span * width
+        dilation = problem.window.dilations[0]
+        tiles = dilation * math.ceil(height / (dilation * (self.span - taps + 1)))
+        pixels = batch * tiles * self.span * width
         filters, buffers = columns * inputs * outputs, pixels * (inputs + outputs)
         # Each strip reads all the weights, and a whole image's tiles all pass through memory.
         has_large_weights = self.span * filters > _OWN_CACHE
@@ -124,7 +118,6 @@ METHODS: dict[str, TileMethod | RowMethod] = {
     **{name: TileMethod(*tile) for name, tile in _TILES.items()},
     **{f"{name}, weights first": TileMethod(*tile, weights_first=True) for name, tile in _TILES.items()},
     **{f"{name}, strips": TileMethod(*tile, strip=_STRIP) for name, tile in _TILES.items()},
-    "direct, strips": TileMethod(None, 1, strip=1024),
 }
 
 
@@ -134,7 +127,7 @@ def shortlist(problem: Problem) -> list[str]:
     costs = {
         name: cost
         for name, method in METHODS.items()
-        if method.enlarges_weights and method.fits(problem.window)
+        if method.fits(problem.window)
         if (cost := method.cost(problem)) < 0.9 * problem.plain_cost
     }
     ranked = sorted(costs, key=costs.__getitem__)
@@ -146,9 +139,4 @@ def shortlist(problem: Problem) -> list[str]:
     if found and found[0].startswith("Winograd 8") and (smaller := found[0].replace("8", "6")) in costs:
         found = [found[0], smaller]
     to_beat = min((costs[name] for name in by_rows.values()), default=math.inf)
-    found = [*by_rows.values(), *(name for name in found if _TILE_HANDICAP * costs[name] < to_beat)]
-    # The direct method saves no arithmetic, but it can start a chain without a change of layout.
-    is_stem = len(problem.window.kernel) == 2 and problem.inputs <= 4 and problem.outputs >= _BLOCK
-    if not found and is_stem and problem.pixels > 4096:
-        return ["direct, strips"]
-    return found
+    return [*by_rows.values(), *(name for name in found if _TILE_HANDICAP * costs[name] < to_beat)]

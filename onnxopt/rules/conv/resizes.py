@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.blocked import channels, is_conv_result, unit_conv
+from onnxopt.analysis.nesting import if_else
 from onnxopt.analysis.resize import repeat_factors, sampling
 from onnxopt.analysis.rounding import EXPOSE_LEAKS, reorders
 from onnxopt.analysis.sample_shapes import sample_shape
 from onnxopt.analysis.sizes import known_dims, size_of
 from onnxopt.graph.nodes import DYNAMIC, first_input, input_at, kind, operand, opset_of
 from onnxopt.graph.shapes.symbols import quotient
-from onnxopt.graph.values import only_reader
+from onnxopt.graph.values import is_constant, only_reader
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 from onnxopt.rules.conv.common import as_convolution, total
 
@@ -23,6 +25,9 @@ from onnxopt.rules.conv.common import as_convolution, total
 _BLOCKED_TRANSFORMS = ("asymmetric", "align_corners", "half_pixel")
 # With these, an axis that keeps its length stays as it is, and no pixel gets a fill value.
 _TRANSFORMS = (*_BLOCKED_TRANSFORMS, "pytorch_half_pixel", "half_pixel_symmetric")
+_FACTORS = {"by 2": 2, "by 4": 4}
+# With fewer results for each pixel, entering the blocked layout costs more than its kernel saves.
+_LEAST_GROWTH = 4
 # The multiply-adds that take as long as the plain kernel does for one result, by mode.
 _PLAIN_COST = {"nearest": 140, "linear": 140, "cubic": 6000}
 
@@ -60,22 +65,23 @@ class _ImageResize:
         factors = [factor for new, old in pairs if old != 0 and isinstance(factor := quotient(new, old), int)]
         return factors if len(factors) == 2 and min(factors) > 0 else None
 
-    def has_blocked_kernel(self) -> bool:
+    @property
+    def is_bilinear(self) -> bool:
+        return self.mode == "linear" and not operand(self.node, "antialias")
+
+    def can_be_blocked(self, g: Builder) -> bool:
+        """Whether the runtime's blocked kernel can do it at every size, once it is spelled as that wants."""
         if self.mode == "nearest":
             return repeat_factors(self.node, self.x) is not None
-        is_plain = self.mode == "linear" and not operand(self.node, "antialias")
-        return is_plain and self.whole_factors() is not None
+        has_blocks = is_conv_result(self.x) or (channels(self.x) or 0) % g.target.channel_block == 0
+        return self.is_bilinear and has_blocks and math.prod(self.whole_factors() or ()) >= _LEAST_GROWTH
 
-    def _blocked_transform(self) -> str:
-        transform = sampling(self.node)[0]
-        # With whole factors, all kinds of half_pixel agree.
-        return "half_pixel" if "half_pixel" in transform else transform
-
-    def blocked(self, g: Builder, image: Value) -> Value:
-        """The same Resize of the image, spelled as the blocked kernel wants it."""
-        scales = np.array([1, 1, *(self.whole_factors() or ())], np.float32)
+    def blocked(self, g: Builder, image: Value, factors: Sequence[int]) -> Value:
+        """A bilinear Resize of the image by these factors, spelled as the blocked kernel wants it."""
+        scales = np.array([1, 1, *factors], np.float32)
         roi = np.zeros(0, np.float32) if g.opset < 13 else None
-        transform = self._blocked_transform()
+        # With whole factors, all kinds of half_pixel agree.
+        transform = "half_pixel" if "half_pixel" in (own := sampling(self.node)[0]) else own
         return g.op("Resize", image, roi, scales, mode="linear", coordinate_transformation_mode=transform)
 
 
@@ -115,24 +121,50 @@ def pointwise_conv_before_resize(g: Builder, node: Node) -> Outcome:
     return g.replace(total(g, terms))
 
 
-@rule(op("Resize", "x", name="node"), stage=Stage.RUNTIME)
+@rule(op("Resize", "x", name="node"), stage=Stage.FUSE)
 @reorders()
 def bilinear_resize_in_blocks(g: Builder, node: Node, x: Value) -> Outcome:
     """Resize(x) = Resize(Conv(x, 1)) with constant scales, for a bilinear Resize by whole factors.
 
     The runtime's blocked kernel is three times as fast as the plain one, but takes only the result of a Conv.
     """
-    resize, count = _as_image_resize(node), channels(x) or 0
-    if resize is None or resize.mode != "linear" or not resize.has_blocked_kernel():
+    resize = _as_image_resize(node)
+    if resize is None or not resize.is_bilinear or not resize.can_be_blocked(g):
         return None
-    if math.prod(resize.whole_factors() or ()) < 4:
+    if is_conv_result(x) and resize.scales is not None and sampling(node)[0] in _BLOCKED_TRANSFORMS:
         return None
-    if is_conv_result(x):
-        is_spelled_so = resize.scales is not None and sampling(node)[0] in _BLOCKED_TRANSFORMS
-        return None if is_spelled_so else g.replace(resize.blocked(g, x))
-    if count % g.target.channel_block:
+    image = x if is_conv_result(x) else unit_conv(g, x, channels(x) or 0)
+    return g.replace(resize.blocked(g, image, resize.whole_factors() or ()))
+
+
+@rule(op("Resize", "x", name="node"), stage=Stage.CHOICE, variants=list(_FACTORS))
+@reorders()
+def bilinear_resize_if_whole(g: Builder, node: Node, x: Value, variant: str) -> Outcome:
+    """A bilinear Resize to computed sizes takes the blocked kernel whenever they are k times those of x.
+
+    Decoders resize to the size of a skip connection, which is a whole multiple for most images but not all.
+    """
+    resize, factor, count = _as_image_resize(node), _FACTORS[variant], channels(x) or 0
+    if resize is None or not resize.is_bilinear or count % g.target.channel_block:
         return None
-    return g.replace(resize.blocked(g, unit_conv(g, x, count)))
+    sizes = input_at(node, 3)
+    if sizes is None or is_constant(sizes) or resize.whole_factors() or g.graph is not g.model.graph:
+        return None
+    before, after = sample_shape(g, x), sample_shape(g, node.outputs[0])
+    if before and after and after[2:] != (factor * before[2], factor * before[3]):
+        return None
+    # Smaller images are resized faster by matrix products.
+    if before and before[2] < _PLAIN_COST["linear"] / 3:
+        return None
+    excess = g.op("Sub", sizes, g.op("Mul", g.op("Shape", x), [1, 1, factor, factor]))
+    is_whole = g.op("Equal", g.op("ReduceSum", g.op("Abs", excess), keepdims=0), 0)
+
+    def in_blocks() -> list[Value]:
+        # The runtime blocks a Conv only if its weights are made in the same graph.
+        ones = g.op("ConstantOfShape", [count, 1, 1, 1], value=np.ones(1, np.float32))
+        return [resize.blocked(g, g.op("Conv", x, ones, group=count), (factor, factor))]
+
+    return g.replace(*if_else(g, is_whole, in_blocks, lambda: [g.op("Resize", *node.inputs, like=node)]))
 
 
 @rule(op("Resize", "x", name="node"), stage=Stage.CHOICE, spreads=True)
@@ -144,7 +176,7 @@ def resize_as_matmuls(g: Builder, node: Node, x: Value) -> Outcome:
     x spreads over its channel.
     """
     resize = _as_image_resize(node)
-    if resize is None or (resize.has_blocked_kernel() and (is_conv_result(x) or resize.mode == "nearest")):
+    if resize is None or resize.can_be_blocked(g):
         return None
     # For a single plane, making the matrices is as much work as the Resize itself.
     if known_dims(x)[:2] == (1, 1):

@@ -106,19 +106,25 @@ class _RowConvolution:
         growth = np.array(conv.window.growth)
         self._out_height = g.op("Add", self._height, growth[:1]) if growth[0] else self._height
         self._out_width = g.op("Add", self._width, growth[1:]) if growth[1] else self._width
-        step = algorithm.outputs
-        self._tiles = g.op("Div", g.op("Add", self._out_height, step - 1), step)
-        self._tops = g.op("Reshape", _multiples(g, self._tiles, step), [-1, 1])
+        # With dilation d, a tile takes every d-th row, so d tiles interleave in one band of the image.
+        self._dilation = conv.window.dilations[0]
+        band = algorithm.outputs * self._dilation
+        self._tiles = g.op("Div", g.op("Add", self._out_height, band - 1), band)
+        self._tops = g.op("Reshape", _multiples(g, self._tiles, band), [-1, 1])
+        if self._dilation > 1:
+            self._tiles = g.op("Mul", self._tiles, self._dilation)
+            self._tops = g.op("Reshape", g.op("Add", self._tops, np.arange(self._dilation)), [-1, 1])
 
     def build(self, epilogue: Epilogue) -> Value:
         g, algorithm = self._g, self._algorithm
-        wanted = g.op("Add", self._tops, np.arange(algorithm.span) - self._conv.window.before[0])
+        steps = np.arange(algorithm.span) * self._dilation
+        wanted = g.op("Add", self._tops, steps - self._conv.window.before[0])
         numbers = self._clamped(wanted, self._height)
         # A row of the padding is read from the nearest edge, and then weighed with zero.
         is_inside = g.op("Cast", g.op("Equal", numbers, wanted), to=DataType.FLOAT)
         reads = self._reads(self._source, numbers, self._inputs, self._conv.layer.in_channels)
         residuals = {value: _parts(g, value) for value in epilogue.residuals}
-        own = self._clamped(g.op("Add", self._tops, np.arange(algorithm.outputs)), self._out_height)
+        own = self._clamped(g.op("Add", self._tops, steps[: algorithm.outputs]), self._out_height)
         for parts in residuals.values():
             reads += self._reads(parts, own, self._outputs, self._conv.layer.out_channels)
 
@@ -209,7 +215,10 @@ class _RowConvolution:
         """The results as [batch, channel, height, width], without the rows and channels beyond its end."""
         g, step, channels = self._g, self._algorithm.outputs, self._conv.layer.out_channels
         numbers = _count_to(g, self._out_height)
-        tile, within = g.op("Div", numbers, step), g.op("Mod", numbers, step)
+        spaced = numbers if self._dilation == 1 else g.op("Div", numbers, self._dilation)
+        tile, within = g.op("Div", spaced, step), g.op("Mod", spaced, step)
+        if self._dilation > 1:
+            tile = g.op("Add", g.op("Mul", tile, self._dilation), g.op("Mod", numbers, self._dilation))
         if self._in_strips:
             channel_stride = g.constant(np.array([1]))
             tile = g.op("Mul", tile, g.op("Mul", self._batch, step * self._outputs))

@@ -83,8 +83,6 @@ class _StripProgram:
         by_tap = stored.reshape(*stored.shape[:2], -1).transpose(
             (2, 0, 1) if self._method.weights_first else (2, 1, 0)
         )
-        if self._method.make is None:
-            return g.constant(by_tap.reshape(-1, by_tap.shape[2]))
         transform = functools.reduce(np.kron, (algorithm.kernel for algorithm in self._algorithms))
         weights = g.op("MatMul", transform.astype(np.float32), by_tap.reshape(len(by_tap), -1))
         return g.op("Reshape", weights, [self._products, *by_tap.shape[1:]])
@@ -100,15 +98,10 @@ class _StripProgram:
             wide = g.op("Tile", bias, filled)
         if self._method.strip is not None:  # The blank gets none.
             wide = g.op("Pad", wide, [0, bias.size])
-        if self._method.make is None:
-            return g.op("Reshape", wide, [-1, bias.size])
         return g.op("Tile", wide, [self._algorithms[1].outputs]) if len(self._algorithms) > 1 else wide
 
     def __call__(self, reads: Value) -> Value:
         g, inputs = self._g, self._conv.layer.in_channels
-        if self._method.make is None:
-            patches = g.op("Flatten", g.op("Gather", self._rows, g.op("Transpose", reads, perm=[1, 0])))
-            return self._finished(g.op("Gemm", patches, self._weights, self._bias))
         spectra = self._transform(g.op("Gather", self._rows, reads), [a.data for a in self._algorithms], None)
         spectra = g.op("Reshape", spectra, [self._products, -1, inputs])
         if self._method.weights_first:
@@ -120,11 +113,8 @@ class _StripProgram:
             area = math.prod(algorithm.outputs for algorithm in self._algorithms)
             by_channel = g.op("Reshape", result, [area, self._conv.layer.out_channels, -1])
             result = g.op("Transpose", by_channel, perm=[0, 2, 1])
-        return self._finished(result)
-
-    def _finished(self, results: Value) -> Value:
-        rows = self._g.op("Reshape", results, [-1, self._conv.layer.out_channels])
-        return self._epilogue.build(self._g, rows, lambda vector: vector)
+        rows = g.op("Reshape", result, [-1, self._conv.layer.out_channels])
+        return self._epilogue.build(g, rows, lambda vector: vector)
 
     def _transform(self, x: Value, matrices: Sequence[Array], bias: Value | None) -> Value:
         """Apply a matrix along each leading axis. One axis at a time is far less work than all at once."""
