@@ -173,7 +173,8 @@ def _row_axes(node: Node, axis: int, output: int) -> Sequence[int | None] | None
         return axes
     first_only = [axis, *[None] * (len(node.inputs) - 1)]
     if kind(node) == "Tile":
-        if static_dim(node.inputs[0], axis) == 1:
+        # Where the repeats set the batch, each row is a whole copy of the input.
+        if static_dim(node.inputs[0], axis) is not None:
             return [None, None]
         return first_only if (elements(node.inputs[1]) or ())[axis : axis + 1] == [1] else None
     if kind(node) == "Pad" and not operand(node, "axes"):

@@ -96,12 +96,17 @@ def coordinates(order):
         around(
             "t = Concat<axis=0>(n, one, one)  e = Tile(c, t)  z = Concat<axis=1>(e, m)", c=weights(1, 1, 4)
         ),
+        around(
+            "t = Concat<axis=0>(n, one)  e = Tile(c, t)  h = Reshape(e, to)  z = Concat<axis=1>(h, m)",
+            c=weights(2, 4),
+            to=[-1, 2, 4],
+        ),
         around("l = Gather(s, step)  f = Cast<to=1>(l)  z = Div(m, f)"),
         around(picking("length")),
         around(coordinates("p, q"), two=[2]),
         around("z = com.microsoft.MultiHeadAttention<num_heads=2>(m, x, x)", domains=MICROSOFT),
     ],
-    ids=["merged", "Expand", "Tile", "length", "flat index", "coordinates", "fused attention"],
+    ids=["merged", "Expand", "Tile", "tiled heads", "length", "flat index", "coordinates", "fused attention"],
 )
 def test_the_proof_gets_through(proto):
     assert "MatMul" not in in_pieces(proto, sizes=[{"N": 5}, {"N": 1}]).ops

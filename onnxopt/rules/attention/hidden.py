@@ -9,7 +9,9 @@ from typing import TypeAlias
 
 from onnx_ir import DataType, Node, Value
 
+from onnxopt.analysis.lanes import lanes
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
+from onnxopt.graph.ops import RESHAPING
 from onnxopt.graph.slicing import TO_THE_END
 from onnxopt.graph.values import FLOAT, rank, scalar, static_dim
 from onnxopt.rewrite import Builder
@@ -109,6 +111,12 @@ def zeros_of(value: Value, axis: int, cheap: Collection[Value], depth: int = _DE
         return Zeros(value, axis)
     if node is None:
         return None
+    if (
+        kind(node) in RESHAPING
+        and (source := lanes(node, (rank(value) or 0) + axis))
+        and source[0] is not None
+    ):
+        return zeros_of(first_input(node), source[0] - (rank(node.inputs[0]) or 0), cheap, depth - 1)
     if kind(node) == "Softmax":
         return masks_of(node, cheap) if axis == -1 else None
     if kind(node) == "Mul":
