@@ -55,6 +55,7 @@ class _CheckSettings:
 
     tolerance: Tolerance
     optimized: bool
+    tried: Sequence[Trial]
     # The ordinary trials whose results count. The others only have to run.
     judged: Sequence[Trial]
     edge_cases: Sequence[EdgeCase]
@@ -94,7 +95,7 @@ class Reference(Original):
                 added = Probes(is_random=probes.is_random) if verdicts else self.probes_for(model)
             # Another scale tests the arithmetic, and one level is enough for that.
             due = [case for case in cases if case.edge == "empty" or not verdicts]
-            settings = _CheckSettings(tolerance, optimized, judged, due)
+            settings = _CheckSettings(tolerance, optimized, only or self.trials, judged, due)
             verdict = self._check_level(runnable(source, added), settings)
             if optimized and verdict.excuse is not None and self._discontinuities.deciding:
                 # Only the floats before a flip tell a near tie from a fault that shows at this level alone.
@@ -141,7 +142,7 @@ class Reference(Original):
     def _check_level(self, candidate: Runnable, settings: _CheckSettings) -> Verdict:
         try:
             with self._runtime.session(candidate, optimized=settings.optimized) as session:
-                results = {id(trial): session.run(self.feed_of(trial)) for trial in self.trials}
+                results = {id(trial): session.run(self.feed_of(trial)) for trial in settings.tried}
                 at_edges = [(case, self._attempt(session, case)) for case in settings.edge_cases]
         except RunFailed as failure:
             if not settings.optimized or not isinstance(self._optimized_original, RunFailed):

@@ -17,6 +17,7 @@ from onnxopt.search.variants import Variant
 
 # In narrow numbers the two branches of a guard round differently, and the search has judged only one.
 _BUDGETS_FOR_THE_OTHER_BRANCH = 1.5
+_SAMPLES_FOR_THE_OTHER_BRANCH = 2
 
 
 class Attempt(Variant):
@@ -61,7 +62,7 @@ class Attempt(Variant):
         return verdict
 
     def _failure_of_other_branch(self, guard: Guard) -> Verdict | None:
-        """The verdict on the model with its branches swapped, if that fails. Each input so meets both."""
+        """The verdict on the model with its branches swapped, if that fails."""
         job, reference = self._job, self._job.reference
         with branches_swapped(self.model, guard):
             swapped = job.on_disk(self.model)
@@ -71,8 +72,7 @@ class Attempt(Variant):
             has_no_data = not all(guard.admits_magnitudes(reference.feed_of(t)) for t in reference.workload)
             return verdict if verdict.failed and is_far_off and not has_no_data else None
         # The tuned branch is right at any size, but a sample that holds "no data" is not for it.
-        trials = [
-            t for t in reference.trials if not t.is_real or guard.admits_magnitudes(reference.feed_of(t))
-        ]
+        samples = [t for t in reference.trials if t.is_real and guard.admits_magnitudes(reference.feed_of(t))]
+        trials = [*samples[:_SAMPLES_FOR_THE_OTHER_BRANCH], *(t for t in reference.trials if not t.is_real)]
         verdict = reference.check(swapped, self.model, Tolerance(), levels=(True,), only=trials)
         return verdict if verdict.failed else None

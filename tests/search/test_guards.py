@@ -96,6 +96,12 @@ def test_a_thin_image_and_a_size_too_slow_to_time_take_the_plain_branch():
     assert [takes_tuned_branch(proto, shape) for shape in shapes] == [True, True, True, False, False]
 
 
+def test_an_area_too_large_to_time_is_admitted_if_the_gain_has_held():
+    proto, report = tuned(rules=[marking(spreads=True)], seconds=1.5, verify=False)
+    assert report.tuning.guard.sizes == [SizeBound("x", [0], None, 11)]
+    assert takes_tuned_branch(proto, (1, 2, 512, 512))
+
+
 def test_no_data_takes_the_plain_branch_and_an_empty_input_runs():
     proto, _ = tuned(rules=[marking(spreads=True)])
     pixels = [255, -255, -999, -9999, -3.4e38, 3.4e38, np.inf, np.nan]

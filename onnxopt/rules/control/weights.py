@@ -5,7 +5,7 @@ from onnx_ir import Node, Value
 from onnxopt.analysis.work import is_heavy
 from onnxopt.graph.nodes import kind, owner
 from onnxopt.graph.ops import CONVOLUTIONS
-from onnxopt.graph.values import dims, is_constant, size
+from onnxopt.graph.values import dims, is_constant, rank, size
 from onnxopt.rewrite import ANY_OP, Builder, Outcome, Stage, op, rule
 
 
@@ -13,13 +13,14 @@ from onnxopt.rewrite import ANY_OP, Builder, Outcome, Stage, op, rule
 def local_weights(g: Builder, layer: Node) -> Outcome:
     """Conv(x, W) = Conv(x, Reshape(W)), in a subgraph whose W is stored outside it.
 
-    ONNX Runtime gives its blocked layout only to a Conv whose weights belong to the Conv's own graph, and it
+    ONNX Runtime gives its blocked layout only to a 2-D Conv whose weights belong to its own graph, and it
     packs those of a MatMul or another product only if they are at most one graph further out. It folds the
     Reshape at load, which makes them local, while the file still holds them once.
     """
     if (holder := owner(g.graph)) is None or not is_heavy(layer):
         return None
-    near = (g.graph,) if kind(layer) in CONVOLUTIONS else (g.graph, holder.graph)
+    may_be_blocked = kind(layer) in CONVOLUTIONS and rank(layer.inputs[1]) == 4
+    near = (g.graph,) if may_be_blocked else (g.graph, holder.graph)
 
     def is_far(value: Value | None) -> bool:
         has_elements = value is not None and is_constant(value) and bool(size(value) and dims(value))

@@ -31,7 +31,7 @@ _CANDIDATES_SHARE, _CONFIRM_SHARE, _LEAVE_OUT_SHARE = 0.5, 0.5, 0.55
 # A pass that starts late still gets this share of the time by which it should have ended.
 _LEAST_PASS_SHARE = 0.4
 # The most that the race at one larger size may take, as a share of the time.
-_SHARE_PER_SIZE = 0.1
+_SHARE_PER_SIZE = 0.125
 # A candidate with this speed-up on its own is not doubted.
 _SURE = 1.2
 # Two sets of choices that differ in a smaller share of the work cannot be told apart in a race.

@@ -15,11 +15,13 @@ from onnxopt.search.guard.sweeps import Sweep, sweep_to, sweeps
 
 # A speed-up below the first is worth a guard. Once there is a guard, one below the second sets a limit.
 LOSS, _SLIGHT_LOSS = 0.975, 0.99
+# What must be left of a gain, if it falls for two more steps as it did in the last.
+_CLEAR_GAIN = 1.05
 # About what a guard's test of sizes takes, and so the least loss that it can cure.
 _LEAST_LOSS_MILLISECONDS = 0.01
 # A result this close to a loss is measured once more.
 _DOUBT = 0.05
-_RACE_SECONDS, _ROUNDS = 0.1, (2, 20)
+_RACE_SECONDS, _ROUNDS = 0.12, (1, 20)
 # A race runs each model twice before its rounds.
 _LEAST_RUNS = 2 + _ROUNDS[0]
 # A limit lies between the last size that gained and the first that did not, this far on a logarithmic scale.
@@ -80,25 +82,37 @@ class SizeProbe:
         found: dict[tuple[str, tuple[int, ...]], SizeBound] = {}
         winners = [self._shapes]
         for sweep in self._sweeps:
-            last = sweep.along.extent(self._shapes), self._main.speedup(tuned, over=fallback) or 1.0
-            for step in self._walk(sweep, len(sweep.steps), [fallback, tuned]):
-                if (speedup := step.speedup(tuned, over=fallback)) is None or speedup < _SLIGHT_LOSS:
-                    key = sweep.along.input, tuple(sweep.along.axes)
-                    limit = _limit_between(*last, step.extent, speedup)
-                    found[key] = _narrowed(found.get(key, sweep.along), limit, grows=sweep.grows)
-                    break
-                last = step.extent, speedup
-                if sweep.is_of_workload:
-                    winners.append(shapes_of(step.feed))
+            if (limit := self._limit(sweep, tuned, fallback)) is not None:
+                key = sweep.along.input, tuple(sweep.along.axes)
+                found[key] = _narrowed(found.get(key, sweep.along), limit, grows=sweep.grows)
+            elif sweep.is_of_workload and (step := self._steps.get((sweep, 0))) is not None:
+                winners.append(shapes_of(step.feed))
         return [_widened(bound, [bound.extent(shapes) for shapes in winners]) for bound in found.values()]
+
+    def _limit(self, sweep: Sweep, tuned: Runnable, fallback: Runnable) -> float | None:
+        """The extent along the sweep at which `tuned` stops being the faster, or None if it does not."""
+        extent, gains = sweep.along.extent(self._shapes), [self._main.speedup(tuned, over=fallback) or 1.0]
+        for step in self._walk(sweep, len(sweep.steps), [fallback, tuned]):
+            speedup = step.speedup(tuned, over=fallback)
+            # An extreme that is too slow to time is admitted if the gain has held up so far.
+            is_extreme = len(gains) > max(sweep.ordinary_steps, 1)
+            if speedup is None and is_extreme and gains[-1] ** 3 / gains[-2] ** 2 > _CLEAR_GAIN:
+                return None
+            if speedup is None or speedup < _SLIGHT_LOSS:
+                return _limit_between(extent, gains[-1], step.extent, speedup)
+            extent = step.extent
+            gains.append(speedup)
+        return None
 
     def _walk(self, sweep: Sweep, count: int, models: Sequence[Runnable]) -> Iterator[_Step]:
         """The first steps of a sweep that the model takes, with the times of those that are quick enough."""
         last = sweep.along.extent(self._shapes)
         for number in range(min(count, len(sweep.steps))):
-            if (sweep, number) not in self._steps:
-                self._steps[sweep, number] = self._find_step(sweep, number, last, models)
-            if (step := self._steps[sweep, number]) is not None:
+            key = sweep, number
+            # A step that was too slow for more models may be quick enough for these.
+            if key not in self._steps or ((known := self._steps[key]) is not None and not known.speeds):
+                self._steps[key] = self._find_step(sweep, number, last, models)
+            if (step := self._steps[key]) is not None:
                 if step.speeds:
                     self._time(step, models)
                 last = step.extent
@@ -113,9 +127,7 @@ class SizeProbe:
             step = _Step(feed, sweep.along.extent(shapes_of(feed)))
             if step.extent == last or (step.extent > last) != sweep.grows:
                 continue
-            growth = (
-                step.extent / start if sweep.grows else _elements(feed) / max(_elements(self._main.feed), 1)
-            )
+            growth = step.extent / start if sweep.grows else _elements(feed) / _elements(self._main.feed)
             is_slow = seconds_at_start * growth > self._seconds_per_size
             if (is_slow and not sweep.is_of_workload) or self._accepts(step, models):
                 return step
@@ -157,7 +169,7 @@ class SizeProbe:
 
 
 def _elements(feed: Feed) -> int:
-    return sum(map(math.prod, shapes_of(feed).values()))
+    return max(1, sum(map(math.prod, shapes_of(feed).values())))
 
 
 def _limit_between(good: int, gain: float, bad: int, loss: float | None) -> float:

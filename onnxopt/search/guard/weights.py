@@ -52,7 +52,8 @@ class SharedWeights:
                 moved = array.transpose(order)
                 if np.array_equal(moved.flat[:SMALL], wanted[:SMALL]) and moved.tobytes() == _bytes(other):
                     shaped = self._g.op("Reshape", other, shape=list(moved.shape))
-                    return self._g.op("Transpose", shaped, perm=np.argsort(order))
+                    is_in_order = list(order) == sorted(order)
+                    return shaped if is_in_order else self._g.op("Transpose", shaped, perm=np.argsort(order))
         return self.stored(value)
 
     def take_from_subgraphs(self, nodes: Iterable[Node]) -> None:
