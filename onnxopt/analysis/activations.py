@@ -24,7 +24,7 @@ _REACH = 8
 
 @dataclass(frozen=True)
 class Gated:
-    """result = factor · x · gate(x), where the gate rises from 0 to 1."""
+    """An activation of the form factor · x · gate(x), where the gate rises from 0 to 1."""
 
     # The Erf, Sigmoid or Tanh.
     core: Node
@@ -104,7 +104,7 @@ def _arguments(core: Node) -> list[Value]:
 def _slope(formula: Formula) -> float | None:
     """The coefficient of x in the core's argument, if that argument is the activation's."""
     x, core, argument = formula.x, kind(formula.core), formula.read(first_input(formula.core))
-    terms = [monomial(x), monomial(x, x, x)][: 1 + (core == "Tanh")]
+    terms = [monomial(x), monomial(x, x, x)] if core == "Tanh" else [monomial(x)]
     if argument is None or (found := argument.scalars(*terms)) is None:
         return None
     wanted = {"Erf": [math.sqrt(0.5)], "Tanh": [TANH_SLOPE, TANH_SLOPE * CUBIC]}.get(core, [abs(found[0])])

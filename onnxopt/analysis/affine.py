@@ -41,7 +41,10 @@ _LARGEST_CONSTANT = 2**16
 
 @dataclass(frozen=True)
 class Affine:
-    """`scale` and `shift` are float64, and broadcast against x without enlarging it."""
+    """The function scale · x + shift, and the nodes that compute it.
+
+    `scale` and `shift` are float64, and broadcast against x without enlarging it.
+    """
 
     x: Value
     scale: Array = field(default_factory=lambda: np.ones(()))

@@ -52,7 +52,10 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True)
 class Polynomial:
-    """Coefficients are floats or float64 arrays. Terms that cancel stay, as x − x and x / x may be NaN."""
+    """A sum of products of values, each with a coefficient.
+
+    Coefficients are floats or float64 arrays. Terms that cancel stay, as x − x and x / x may be NaN.
+    """
 
     terms: dict[Monomial, Any]
 
@@ -106,7 +109,7 @@ class Formula:
             return None
 
     def nodes(self, result: Value) -> list[Node]:
-        """Those from x to a result that has been read."""
+        """The nodes that lead from x to a result that has been read."""
 
         def is_inside(node: Node) -> bool:
             return node.outputs[0] in self._known and node is not self.x.producer()

@@ -158,7 +158,7 @@ def _lanes(node: Node, axis: int) -> Lanes | None:
 
 
 def _flattening(node: Node, axis: int) -> tuple[int, int] | None:
-    """For a Flatten that only layers read, the number of elements in a row before the axis, and after."""
+    """The number of elements in a row before the axis and after it, for a Flatten that only layers read."""
     if kind(node) not in ("Flatten", "Reshape") or not _has_constant_dims(node) or axis == 0:
         return None
     result, shape = node.outputs[0], dims(first_input(node)) or ()
@@ -171,7 +171,7 @@ def _flattening(node: Node, axis: int) -> tuple[int, int] | None:
 
 
 def _number(cluster: ChannelCluster) -> None:
-    """Channels that meet, as in a residual Add, are one."""
+    """Number the cluster's channels. Those that meet, as in a residual Add, get the same number."""
     found, total = cluster.channels, 0
     for value in (value for value in cluster.axes if value.producer() not in cluster.passing):
         found[value] = total + np.arange(static_dim(value, cluster.axes[value]) or 0)

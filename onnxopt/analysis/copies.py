@@ -14,7 +14,10 @@ from onnxopt.rewrite import Builder
 
 
 class Copier:
-    """`values` maps what the originals read to what the copies read. Anything else is read as it is."""
+    """Copies nodes, with their subgraphs, into a patch.
+
+    `values` maps what the originals read to what the copies read. Anything else is read as it is.
+    """
 
     def __init__(
         self,

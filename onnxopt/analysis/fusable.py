@@ -16,7 +16,7 @@ ACTIVATIONS = CLAMPS | set(_PARAMETERS)
 
 @dataclass(frozen=True)
 class Activation:
-    """In the terms of ONNX Runtime's fused ops."""
+    """An activation, by the name and the parameters that ONNX Runtime's fused ops use."""
 
     name: str
     parameters: tuple[float, ...] = ()

@@ -67,7 +67,7 @@ def _entry(*kinds: str | Iterable[str]) -> Callable[[_Entry], _Entry]:
 
 
 def _aligned(node: Node, indices: Iterable[int], from_end: int) -> _Sources:
-    """For inputs that are broadcast against the result."""
+    """The axes of inputs that are broadcast against the result."""
     shapes = {index: dims(value) for index in indices if (value := input_at(node, index)) is not None}
     if None in shapes.values():
         return None
@@ -75,7 +75,7 @@ def _aligned(node: Node, indices: Iterable[int], from_end: int) -> _Sources:
 
 
 def _untouched(axis: int, count: int, axes: int | list[int] | Dynamic | None) -> _Sources:
-    """For an op that acts along `axes` of its first input, and keeps the rank."""
+    """The axes of the inputs of an op that acts along `axes` of its first input, and keeps the rank."""
     if axes is None or isinstance(axes, Dynamic):
         return None
     return None if axis in [a % count for a in (axes if isinstance(axes, list) else [axes])] else {0: axis}
@@ -288,6 +288,9 @@ def _gather_elements(node: Node, axis: int, count: int) -> _Sources:
 
 @_entry(RECURRENT)
 def _recurrent(node: Node, axis: int, count: int) -> _Sources:
-    """Along the batch, which the sequence of results and the last states hold at different axes."""
+    """The batch axes of a recurrent layer's inputs.
+
+    Its results and its last states have it at different axes.
+    """
     batch = 0 if operand(node, "layout") else 1
     return {0: batch, 4: 0, 5: batch, 6: batch} if axis == (batch and count - 2) else None

@@ -69,7 +69,7 @@ class Layer:
         return is_dense and geometry is not None and {*geometry.kernel, *geometry.strides} == {1}
 
     def weights(self) -> Array:
-        """In float64, as [group, output channel, input channel, kernel position]."""
+        """The weights in float64, as [group, output channel, input channel, kernel position]."""
         stored = constant(self.weight)
         assert stored is not None
         first, second = self.stored_shape[:2]
@@ -85,7 +85,7 @@ class Layer:
         return oriented if alpha == 1 else oriented * alpha
 
     def bias(self) -> Array:
-        """In float64. A Gemm's may be any shape that broadcasts."""
+        """The bias in float64. A Gemm's may have any shape that broadcasts."""
         stored = constant(input_at(self.node, 2))
         if stored is None:
             return np.zeros(self.out_channels)

@@ -52,7 +52,10 @@ _MOST_STEPS = 12
 
 @dataclass(frozen=True)
 class Norm:
-    """`scale` and `shift` are float64, and broadcast against x without enlarging it."""
+    """A layer, RMS or instance norm of x, and the nodes that compute it.
+
+    `scale` and `shift` are float64, and broadcast against x without enlarging it.
+    """
 
     x: Value
     result: Value
@@ -108,7 +111,10 @@ def lines_up(value: Value, x: Value, axes: tuple[int, ...]) -> bool:
 
 
 class _Moments(Formula):
-    """Also knows the mean of x and of x², so that E[(x − E[x])²] and E[x²] − E[x]² come out the same."""
+    """A formula that also knows the means of x and of x².
+
+    So E[(x − E[x])²] and E[x²] − E[x]² come out the same.
+    """
 
     axes: tuple[int, ...] = ()
 
@@ -157,7 +163,7 @@ class _Moments(Formula):
 
 
 def _variance_factor(polynomial: Polynomial) -> float | None:
-    """k, if the polynomial is k times the variance."""
+    """The number k, if the polynomial is k times the variance."""
     square, mean = polynomial.scalars(*_VARIANCE) or (0.0, 0.0)
     return square if square > 0 and math.isclose(square, -mean, rel_tol=3e-7) else None
 

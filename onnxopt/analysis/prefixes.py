@@ -39,7 +39,7 @@ def prefix_steps(
     norms: Mapping[Node, Claim],
     fixed: Collection[Node],
 ) -> list[Step]:
-    """Those that spare a product some work, and those after them, producers first.
+    """The steps that spare a product some work, and those after them, producers first.
 
     `sums` add up only zeros beyond their claims. `norms` mix the lanes of an axis, but none beyond the bound
     into those before it. The `fixed` nodes stay as they are.

@@ -11,5 +11,8 @@ SAMPLE_SHAPE = "sample shape"
 
 
 def sample_shape(g: Builder, value: Value) -> tuple[int, ...] | None:
-    """For ruling out hopeless variants while tuning. A patch must be right at any size."""
+    """The value's shape on the tuner's sample, or None outside tuning.
+
+    It serves to rule out hopeless variants. A patch must be right at any size.
+    """
     return g.memo[SAMPLE_SHAPE](value) if SAMPLE_SHAPE in g.memo else None

@@ -62,7 +62,7 @@ class Selection:
 
 
 def selection(node: Node) -> Selection | None:
-    """None unless the node takes a bounded number of lanes, and not all, along a single axis."""
+    """The selection that the node makes, if it takes a bounded number of lanes of one axis, and not all."""
     source, result = dims(node.inputs[0]), dims(node.outputs[0])
     if not source or result is None:
         return None

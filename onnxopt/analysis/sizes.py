@@ -92,7 +92,7 @@ class SizeWriter:
         return self._written[key]
 
     def _run(self, sizes: Sequence[Dim], origins: Mapping[Dim, Origin], is_scalar: bool) -> Value:
-        """Numbers, dims of one value, or a single size of any other kind."""
+        """The tensor for a run of numbers, for dims of one value, or for a single size of any other kind."""
         if not sizes or isinstance(first := sizes[0], int):
             return self._constant([int(size) for size in sizes], is_scalar)
         if first not in origins:

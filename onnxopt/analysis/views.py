@@ -61,7 +61,10 @@ class View:
 
 
 def _permutation(axes: Axes, count: int) -> Perm:
-    """Of `count` axes. Those of size 1 fill the gaps, or stay where they are if the gaps do not match."""
+    """The permutation of `count` axes that has these in this order.
+
+    Axes of size 1 fill the gaps, or stay where they are if the gaps do not match.
+    """
     moved = [axis for axis in axes if axis is not None]
     if len(axes) != count:
         places = dict(zip(sorted(moved), moved, strict=True))

@@ -12,7 +12,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.check.noise import perturbed
 from onnxopt.graph.calls import draws_noise, runs_unknown_op
-from onnxopt.graph.cut import Cut, cut_out
+from onnxopt.graph.cut import Cutout, cut_out
 from onnxopt.graph.edits import unhook
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import given_inputs, input_at, kind, operand, owner, upstream
@@ -160,7 +160,7 @@ def _batches(nodes: Sequence[Node]) -> Iterator[list[Node]]:
             batch, held = [], 0
 
 
-def _declare(cut: Cut, feed: Feed) -> None:
+def _declare(cut: Cutout, feed: Feed) -> None:
     """Give each input the type of its data: that of a value after an unknown op is not known otherwise."""
     for info in cut.proto.graph.input:
         if isinstance(data := feed[info.name], np.ndarray):

@@ -11,7 +11,10 @@ ALLOCATIONS_BETWEEN_RUNS = 1_000_000
 
 @contextlib.contextmanager
 def rarely_collecting() -> Iterator[None]:
-    """Weights are in no cycle, so they are freed at once all the same."""
+    """Run Python's garbage collector rarely within the block.
+
+    Weights are in no cycle, so they are freed at once all the same.
+    """
     first, *later = gc.get_threshold()
     gc.set_threshold(first and max(first, ALLOCATIONS_BETWEEN_RUNS), *later)
     try:

@@ -16,24 +16,27 @@ from onnxopt.graph.values import Dim, dims, is_constant
 
 
 @dataclass(frozen=True)
-class Cut:
+class Cutout:
     proto: onnx.ModelProto
     # The values that it must be fed, by their names in `proto`.
     inputs: dict[str, Value]
 
 
-def cut_out(model: Model, nodes: Sequence[Node], outputs: Sequence[Value]) -> Cut:
-    """Names and symbols are numbered afresh, so that equal regions give equal bytes."""
+def cut_out(model: Model, nodes: Sequence[Node], outputs: Sequence[Value]) -> Cutout:
+    """The nodes as a model of their own.
+
+    Names and symbols are numbered afresh, so that equal regions give equal bytes.
+    """
     proto = onnx.ModelProto(ir_version=max(model.ir.ir_version, 4))
     for domain, version in {MICROSOFT: 1, **model.ir.opset_imports}.items():
         proto.opset_import.add(domain=domain, version=version)
     proto.functions.extend(map(ir.serde.serialize_function, model.ir.functions.values()))
-    writer = _Writer(proto.graph)
+    writer = _CutoutWriter(proto.graph)
     writer.write(proto.graph, nodes, outputs)
-    return Cut(proto, writer.inputs)
+    return Cutout(proto, writer.inputs)
 
 
-class _Writer:
+class _CutoutWriter:
     def __init__(self, top: onnx.GraphProto) -> None:
         self._top = top
         self._names: dict[Value, str] = {}

@@ -13,7 +13,10 @@ Marked: TypeAlias = Value | Node | Graph
 
 @dataclass
 class Mark(Generic[T]):
-    """`meta` is a UserDict, whose own methods are slow, so these go to the dict inside it."""
+    """A typed key for a note on a value, a node or a graph.
+
+    `meta` is a UserDict, whose own methods are slow, so these go to the dict inside it.
+    """
 
     name: str
 

@@ -35,7 +35,10 @@ class Names:
 
 @dataclass
 class Model:
-    """Nodes are in order, names are unique across subgraphs, and every constant is an initializer."""
+    """A model in memory.
+
+    Nodes are in order, names are unique across subgraphs, and every constant is an initializer.
+    """
 
     ir: ir.Model
     unsupported: UnsupportedProtoFields

@@ -154,7 +154,7 @@ def symbolic_operand(node: Node, name: str) -> Any:
 
 
 def perm_of(transpose: Node) -> tuple[int, ...]:
-    """It is empty if the node leaves it to a rank that is not known."""
+    """The permutation of a Transpose. It is empty if the node leaves it to a rank that is not known."""
     return tuple(operand(transpose, "perm") or reversed(range(rank(transpose.inputs[0]) or 0)))
 
 

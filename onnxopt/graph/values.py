@@ -107,7 +107,7 @@ def set_dims(value: Value, proven: Sequence[Dim] | None) -> None:
 
 
 def shape_key(value: Value) -> Hashable:
-    """Equal for values whose shapes are equal in every run."""
+    """A key that is equal for values whose shapes are equal in every run."""
     return dims(value) or value
 
 

@@ -13,7 +13,7 @@ from onnxopt.options import Options
 
 
 def conversions(options: Options) -> list[Conversion]:
-    """Those that the options ask for, in the order in which they are made."""
+    """The conversions that the options ask for, in the order in which they are made."""
     wanted = (
         (FixShapes, options.fix_shapes),
         (CutAtOutputs, options.outputs),

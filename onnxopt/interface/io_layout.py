@@ -102,7 +102,7 @@ def _convert_output(model: Model, old: Value) -> Value:
 
 
 def _take_over(model: Model, old: Value, new: Value) -> None:
-    """`new` gets the name and the declaration of `old`, channels first."""
+    """Give `new` the name and the declaration of `old`, channels first."""
     perm, proven, declared = to_channels_first(rank(old) or 0), dims(old) or (), old.shape
     new.name, old.name = old.name, model.value_names.claim(f"{old.name}:nhwc")
     new.type, new.doc_string = old.type, old.doc_string

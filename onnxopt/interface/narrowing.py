@@ -19,7 +19,7 @@ from onnxopt.interface.conversion import Conversion
 
 
 class FixShapes(Conversion):
-    """Inputs become static, and so does each dim of an output that follows from them."""
+    """Makes inputs static, and with them each dim of an output that follows from theirs."""
 
     name = "fix_shape"
     narrows = True

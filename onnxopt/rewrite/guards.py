@@ -21,7 +21,7 @@ _GROWTH_OF_A_RUN, _GROWTH_SHARE = 32 * 1024, 0.01
 
 @dataclass(frozen=True)
 class Removal:
-    """Nodes come before their producers."""
+    """The nodes and constants that a patch leaves unread. Nodes come before their producers."""
 
     nodes: list[Node]
     constants: list[Value]

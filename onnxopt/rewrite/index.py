@@ -27,7 +27,7 @@ class Index:
         self._by_outline: dict[_Outline, list[tuple[Rule, Op]]] = {}
 
     def at(self, node: Node) -> list[tuple[Rule, Op]]:
-        """In the order of the rules."""
+        """The rules and patterns that may match at the node, in the order of the rules."""
         root = kind(node)
         if (entries := self._by_kind.get(root)) is None:
             entries = self._by_kind[root] = [entry for entry in self._entries if _admits(entry[1], root)]

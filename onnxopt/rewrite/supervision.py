@@ -37,7 +37,7 @@ class Endless(OnnxoptError):
 
 
 class _Overdue(BaseException):
-    """It is no Exception, so that the rule's own handlers let it through."""
+    """A rule has run for too long. This is no Exception, so that the rule's own handlers let it through."""
 
 
 def supervised(rule: Rule) -> Rule:
@@ -65,7 +65,10 @@ def supervised(rule: Rule) -> Rule:
 
 @contextlib.contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """Only the main thread gets signals, and an alarm that the program has set itself is left alone."""
+    """Raise _Overdue if the block takes longer than this.
+
+    Only the main thread gets signals, and an alarm that the program has set itself is left alone.
+    """
     can_interrupt = hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
     if not can_interrupt or signal.getitimer(signal.ITIMER_REAL)[0]:
         yield

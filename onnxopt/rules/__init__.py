@@ -70,7 +70,7 @@ def catalog() -> tuple[Rule, ...]:
 
 
 def select(rules: Sequence[Rule], only: Sequence[str], skip: Sequence[str]) -> list[Rule]:
-    """`only` and `skip` name rules or families."""
+    """The rules that `only` and `skip` leave. Both name rules or families."""
     known = dict.fromkeys(name for rule in rules for name in (rule.family, rule.name))
     for name in (*only, *skip):
         if name not in known:

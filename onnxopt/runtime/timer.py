@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx_ir import Node, Value
 
-from onnxopt.graph.cut import Cut, cut_out
+from onnxopt.graph.cut import Cutout, cut_out
 from onnxopt.graph.model import Model
 from onnxopt.runtime.memory import peak_megabytes
 from onnxopt.runtime.process import Feed, Runnable, Runtime, Session
@@ -107,7 +107,7 @@ def region_entrants(
     nodes: Sequence[Node],
     results: Sequence[Value],
     sources: Sequence[DataSource],
-    extend: Callable[[Cut], None] = lambda _: None,
+    extend: Callable[[Cutout], None] = lambda _: None,
 ) -> list[Entrant]:
     """Some nodes as a model of their own, with an input from each source of the values that they read.
 

@@ -14,7 +14,10 @@ from onnxopt.graph.io.source import data_files
 
 
 class Folder:
-    """`output` is None where nothing is to be written. Paths are from the root."""
+    """A folder of models, and the folder that their results go to.
+
+    `output` is None where nothing is to be written. Paths are from the root.
+    """
 
     def __init__(self, root: Path, output: Path | None) -> None:
         if not root.is_dir():

@@ -69,7 +69,10 @@ def _require_file(path: Path) -> None:
 
 
 def _in_utf8(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """Protobuf reads text in another encoding, such as a path in a doc string, but will not write it."""
+    """The model with all its text in UTF-8.
+
+    Protobuf reads text in another encoding, such as a path in a doc string, but will not write it.
+    """
     pending: list[Message] = [proto]
     while pending:
         message = pending.pop()

@@ -43,7 +43,10 @@ def _allow_more_files() -> bool:
 
 
 class MappedTensor(TensorBase):
-    """Unlike onnx-ir's ExternalTensor, it is serialized with its data, so a copy runs anywhere."""
+    """A tensor whose data lies in a memory-mapped file.
+
+    Unlike onnx-ir's ExternalTensor, it is serialized with its data, so a copy runs anywhere.
+    """
 
     def __init__(self, file: mmap.mmap, like: ir.ExternalTensor) -> None:
         super().__init__(like.name, like.doc_string, like.metadata_props)

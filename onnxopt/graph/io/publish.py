@@ -17,7 +17,7 @@ from onnxopt.recorder.locking import locked
 
 
 def check_writable(path: Path) -> None:
-    """Fail before the work, and not after it."""
+    """Raise BadInput if the path cannot be written, so that a run fails before its work and not after."""
     try:
         if path.exists() and not path.is_file():
             what = "a folder" if path.is_dir() else "a pipe or a device"
@@ -99,7 +99,9 @@ class Destination:
     def _replace_pair(
         self, staged: Path, staged_data: Path, data: Path, stage_model: Callable[[str], Path]
     ) -> None:
-        """Only one file can be renamed at a time. So the earlier data file is not replaced until OUT has
+        """Replace a model and its data file, so that OUT is a whole model at every moment.
+
+        Only one file can be renamed at a time. So the earlier data file is not replaced until OUT has
         stopped using it: in between, OUT is the new model with its data under a spare name.
         """
         spare = data.with_name(f"onnxopt-{secrets.token_hex(4)}.data")

@@ -34,7 +34,7 @@ def write(model: Model, path: Path) -> Path:
     try:
         if not (apart := _kept_apart(model)):
             return _write(path, _whole(model, path))
-        return _write(path, _Split(model, apart, data).pieces(path, data.name))
+        return _write(path, _ModelWithDataFile(model, apart, data).pieces(path, data.name))
     except OSError as error:
         raise BadInput(f"Cannot write {path}: {error.strerror}. Set TMPDIR to a folder with room.") from None
 
@@ -51,7 +51,7 @@ def save(model: Model, path: Path, source: Source) -> int:
             folder = Path(staging)
             if not apart:
                 return destination.publish(_write(folder / "model", _whole(model, path)))
-            split = _Split(model, apart, folder / "weights")
+            split = _ModelWithDataFile(model, apart, folder / "weights")
             return destination.publish_pair(
                 folder / "weights", lambda location: _write(folder / location, split.pieces(path, location))
             )
@@ -65,7 +65,10 @@ def total_bytes(model: Model) -> int:
 
 
 def _movable(values: Iterable[Value]) -> list[Value]:
-    """Shape inference reads small constants and lists of sizes, and only from the model's own file."""
+    """The constants that may go to a data file.
+
+    Shape inference reads small constants and lists of sizes, and only from the model's own file.
+    """
     return [
         value
         for value in values
@@ -114,7 +117,7 @@ def _is_listed(tensor: ir.TensorProtocol) -> bool:
     return isinstance(tensor.raw, onnx.TensorProto) and not tensor.raw.HasField("raw_data")
 
 
-class _Split:
+class _ModelWithDataFile:
     """A model whose data file is written, but may yet change its name."""
 
     def __init__(self, model: Model, apart: Sequence[Value], data: Path) -> None:

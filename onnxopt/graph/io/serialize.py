@@ -93,7 +93,7 @@ def _is_misdeclared(value: Value) -> bool:
 
 
 def _list_initializers_as_inputs(proto: onnx.ModelProto) -> None:
-    """IR 3 demands it. A subgraph's inputs are fixed, so a constant there takes IR 4."""
+    """List the initializers among the inputs, as IR 3 demands, or raise the IR to 4 if a subgraph has any."""
     if any(graph.initializer for graph in list(graphs(proto.graph))[1:]):
         proto.ir_version = 4
         return

@@ -35,7 +35,10 @@ class Contents:
 
 @dataclass(frozen=True)
 class Source:
-    """It is parsed and checked once, can be read any number of times, and is never changed."""
+    """A model as the user gave it, in a file or in memory.
+
+    It is parsed and checked once, can be read any number of times, and is never changed.
+    """
 
     given: Path | onnx.ModelProto
 
@@ -145,6 +148,9 @@ def _bring_in(tensor: onnx.TensorProto, mappings: dict[str, mmap.mmap]) -> None:
 
 
 def _size_in_memory(proto: onnx.ModelProto, held: list[onnx.TensorProto]) -> int:
-    """Protobuf cannot measure a message of over 2 GiB, which is then as good as all weights."""
+    """The bytes that the model takes without its external data.
+
+    Protobuf cannot measure a message of over 2 GiB, which is then as good as all weights.
+    """
     weights = sum(bytes_needed(tensor) for tensor in held if not _is_external(tensor))
     return proto.ByteSize() if weights < 2**30 else weights

@@ -66,7 +66,7 @@ def _loop(node: Node, body: Graph, infer_graph: Pass, forget: Pass) -> list[Infe
     # The counter is a scalar or a vector of one, as the body declares it.
     if body.inputs[0].shape is not None:
         set_dims(body.inputs[0], [1] * len(body.inputs[0].shape))
-    results = _carried(body, states, infer_graph, forget)
+    results = _loop_states(body, states, infer_graph, forget)
     limit, starts = scalar(node.inputs[0]), input_at(node, 1) is None or scalar(node.inputs[1])
     goes_on = passed_on(body.outputs[0]) is body.inputs[1] or elements(body.outputs[0]) == [True]
     # After no trips, a runtime can only guess the dims of a stacked output.
@@ -88,16 +88,19 @@ def _scan(node: Node, body: Graph, infer_graph: Pass, forget: Pass) -> list[Infe
             trips = row.pop(axis)
             set_dims(formal, row)
     states = list(zip(node.inputs[:count], body.inputs[:count], body.outputs[:count], strict=True))
-    results = _carried(body, states, infer_graph, forget)
+    results = _loop_states(body, states, infer_graph, forget)
     axes = operand(node, "scan_output_axes") or [0] * (len(body.outputs) - count)
     stacked = zip(body.outputs[count:], axes, strict=True)
     return results + [(value.type, _stacked(value, axis, trips)) for value, axis in stacked]
 
 
-def _carried(
+def _loop_states(
     body: Graph, states: Sequence[tuple[Value | None, Value, Value]], infer_graph: Pass, forget: Pass
 ) -> list[Inferred]:
-    """By induction: suppose that each state keeps its first dims, and give up those that a trip changes."""
+    """The types and dims of a loop's states.
+
+    By induction: suppose that each state keeps its first dims, and give up those that a trip changes.
+    """
     for first, formal, _ in states:
         formal.type = formal.type or (None if first is None else first.type)
     supposed: list[Partial] = [dims(first) for first, _, _ in states]

@@ -21,7 +21,7 @@ class Misfit(Exception):
 
 
 def overlay(old: Partial, new: Partial) -> Partial:
-    """Two true accounts of one shape, as one. A number beats a symbol, and otherwise `new` beats `old`."""
+    """The shape that combines two true accounts of it. A number beats a symbol, and `new` beats `old`."""
     if old is None or new is None or len(old) != len(new):
         return old if new is None else new
     return [a if b is None or isinstance(a, int) else b for a, b in zip(old, new, strict=True)]

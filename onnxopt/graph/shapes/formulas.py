@@ -66,7 +66,7 @@ def broadcast_dims(shapes: Iterable[Sequence[Dim | None] | None]) -> Partial:
 
 
 def product_dims(a: Sequence[Dim] | None, b: Sequence[Dim] | None) -> Partial:
-    """Those of MatMul(a, b)."""
+    """The dims of MatMul(a, b)."""
     if not a or not b:
         return None
     depths = (a[-1], b[max(len(b) - 2, 0)])

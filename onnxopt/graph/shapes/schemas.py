@@ -90,8 +90,9 @@ def _data(value: Value) -> Array | None:
     if value.dtype is None:
         return None
     if is_constant(value):
-        most = SMALL if value.dtype.is_integer() else _MOST_FLOATS * value.dtype.is_floating_point()
-        return constant(value) if most and (size(value) or 0) <= most else None
+        is_number = value.dtype.is_integer() or value.dtype.is_floating_point()
+        most = SMALL if value.dtype.is_integer() else _MOST_FLOATS
+        return constant(value) if is_number and (size(value) or 0) <= most else None
     return decided(value)
 
 
@@ -103,7 +104,7 @@ def _setting(attribute: ir.Attr) -> Hashable:
 
 
 def _type_of_peer(node: Node, index: int, known: Signature) -> ir.TypeProtocol | None:
-    """After an unknown op, an input's type follows from another that the schema ties it to."""
+    """The type of another input that the schema ties this one to, for a result of an unknown op."""
     peers = (v for i, v in enumerate(node.inputs) if known.input_type(i) == known.input_type(index))
     return next((peer.type for peer in peers if peer is not None and peer.type is not None), None)
 

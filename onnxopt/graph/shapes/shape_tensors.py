@@ -28,7 +28,7 @@ def _equal(a: Dim, b: Dim) -> bool | None:
 
 
 def _divide(a: Dim, b: Dim) -> Dim | None:
-    """Integer Div rounds towards zero."""
+    """The result of an integer Div, which rounds towards zero."""
     if (exact := quotient(a, b)) is not None or not isinstance(b, int) or b <= 0:
         return exact
     return a // b if at_most(0, a) else -(-a // b) if at_most(a, 0) else None
@@ -66,7 +66,7 @@ _HUGE_COEFFICIENTS = {ir.DataType.INT32: 2**24, ir.DataType.INT64: 2**33}
 
 
 def computed_contents(node: Node) -> list[Array]:
-    """Those of the node's outputs, whose dims must be up to date, or nothing."""
+    """The contents of the node's outputs, or nothing if they are unknown. Their dims must be up to date."""
     if kind(node) not in _TRACKED or not all(map(_is_shape_like, node.outputs)):
         return []
     if kind(node) not in _FROM_DIMS and not all(map(_is_shape_like, given_inputs(node))):

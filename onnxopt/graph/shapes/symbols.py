@@ -51,7 +51,8 @@ class Symbolic:
 
     def __repr__(self) -> str:
         products = (
-            [str(n)] * (n != 1 or not m) + [f"#{a}" for a in m] for m, n in sorted(self.terms.items())
+            [*map(str, _written(n, monomial)), *(f"#{atom}" for atom in monomial)]
+            for monomial, n in sorted(self.terms.items())
         )
         return "+".join(map("*".join, products))
 
@@ -63,7 +64,7 @@ class Symbolic:
     def products(self) -> list[list[Dim]]:
         """The factors of each term, with the constant term last."""
         return [
-            [*(Symbolic({(atom,): 1}) for atom in monomial), *[n] * (n != 1 or not monomial)]
+            [*(Symbolic({(atom,): 1}) for atom in monomial), *_written(n, monomial)]
             for monomial, n in age(self)
         ]
 
@@ -94,6 +95,11 @@ class Symbolic:
         whole = _collect((monomial, n // divisor) for monomial, n in self.terms.items())
         rest = _collect((monomial, n % divisor // common) for monomial, n in self.terms.items())
         return whole if isinstance(rest, int) else whole + function_of("floor", rest, divisor // common)
+
+
+def _written(coefficient: int, monomial: Monomial) -> list[int]:
+    """The coefficient as a factor of its term, or nothing where it is a 1 before symbols."""
+    return [] if coefficient == 1 and monomial else [coefficient]
 
 
 def _terms(dim: Dim) -> Mapping[Monomial, int]:

@@ -39,7 +39,7 @@ def _falls_below(g: Builder, node: Node, opset: int) -> bool:
 
 @_adapts(*SOFTMAXES)
 def _softmax(g: Builder, node: Node) -> Outcome:
-    """Before opset 13 it spans all dims from its axis on."""
+    """Adapt a Softmax, which before opset 13 spans all dims from its axis on."""
     x, axis, count = first_input(node), operand(node, "axis"), rank(node.inputs[0])
     if (opset_of(node) < 13) == (g.opset < 13) or axis in (-1, (count or 0) - 1):
         return respelled(g, node)
@@ -56,13 +56,19 @@ def _softmax(g: Builder, node: Node) -> Outcome:
 
 @_adapts("LayerNormalization")
 def _layer_norm(g: Builder, node: Node) -> Outcome:
-    """The standard's definition flattens its input, and so can neither broadcast nor restore an empty dim."""
+    """Adapt a LayerNormalization.
+
+    The standard's definition flattens its input, and so can neither broadcast nor restore an empty dim.
+    """
     return respelled(g, node) if g.opset >= 17 else replace_layer_norm(g, node)
 
 
 @_adapts("Upsample", "Resize")
 def _resize(g: Builder, node: Node) -> Outcome:
-    """Before opset 11 its coordinates are asymmetric, and the nearest pixel depends on the direction."""
+    """Adapt a Resize or an Upsample.
+
+    Before opset 11 its coordinates are asymmetric, and the nearest pixel depends on the direction.
+    """
     x, scales, is_nearest = first_input(node), operand(node, "scales"), operand(node, "mode") == "nearest"
     grows = node.op_type == "Upsample" or (isinstance(scales, list) and min(scales, default=0) >= 1)
     shrinks = isinstance(scales, list) and max(scales, default=2) <= 1
@@ -95,7 +101,7 @@ def _resize(g: Builder, node: Node) -> Outcome:
 
 @_adapts("Split")
 def _split(g: Builder, node: Node) -> Outcome:
-    """From opset 18 equal parts are asked for by number, and the last may be short."""
+    """Adapt a Split. From opset 18 equal parts are asked for by number, and the last may be short."""
     if operand(node, "split") is not None or (opset_of(node) < 18) == (g.opset < 18):
         return respelled(g, node)
     if g.opset >= 18:
@@ -159,7 +165,7 @@ def _scatter(g: Builder, node: Node) -> Outcome:
 
 @_adapts("RoiAlign")
 def _roi_align(g: Builder, node: Node) -> Outcome:
-    """Opset 16 changed the default of where a pixel's centre lies."""
+    """Adapt a RoiAlign. Opset 16 changed the default of where a pixel's centre lies."""
     if _rises_to(g, node, 16):
         return respelled(g, node, coordinate_transformation_mode="output_half_pixel")
     if not _falls_below(g, node, 16):
@@ -170,7 +176,7 @@ def _roi_align(g: Builder, node: Node) -> Outcome:
 
 @_adapts("GridSample")
 def _grid_sample(g: Builder, node: Node) -> Outcome:
-    """Before opset 20 it takes images only, and its modes are named for them."""
+    """Adapt a GridSample. Before opset 20 it takes images only, and its modes are named for them."""
     mode = operand(node, "mode").removeprefix("bi")
     if _falls_below(g, node, 20) and rank(node.inputs[0]) != 4:
         return Declined("it takes only images there")
@@ -179,7 +185,7 @@ def _grid_sample(g: Builder, node: Node) -> Outcome:
 
 @_adapts("DFT")
 def _fourier(g: Builder, node: Node) -> Outcome:
-    """Opset 20 changed the default axis."""
+    """Adapt a DFT. Opset 20 changed the default axis."""
     return respelled(g, node, axis=operand(node, "axis", -2))
 
 

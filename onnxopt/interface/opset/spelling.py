@@ -30,14 +30,17 @@ def known_operand(node: Node, name: str) -> Any:
 def respelled(
     g: Builder, node: Node, op_type: str = "", inputs: Sequence[Value | None] | None = None, **changes: Any
 ) -> Outcome:
-    """`changes` are operands of the new node, and None drops one of the old."""
+    """The patch that writes the node at the model's new opset.
+
+    `changes` are operands of the new node, and None drops one of the old.
+    """
     op_type = op_type or node.op_type
     old, new = signature_of(node), signature("", op_type, g.opset)
     if old is None or new is None:
         return Declined("the op does not exist there")
     if inputs is None:
         inputs = node.inputs if new.schema.max_input > len(new.inputs) else node.inputs[: len(new.inputs)]
-    operands = {**_carried_over(node, old, new), **changes}
+    operands = {**_kept_operands(node, old, new), **changes}
     for name, setting in operands.items():
         if isinstance(setting, list) and _is_number(new, name):
             operands[name] = setting[0]
@@ -67,7 +70,7 @@ def _is_number(known: Signature, name: str) -> bool:
     )
 
 
-def _carried_over(node: Node, old: Signature, new: Signature) -> dict[str, Any]:
+def _kept_operands(node: Node, old: Signature, new: Signature) -> dict[str, Any]:
     operands = {name: known_operand(node, name) for name in old.inputs[len(new.inputs) :]}
     for name in old.attribute_types:
         setting, is_default = operand(node, name), operand(node, name) == old.defaults.get(name)

@@ -48,7 +48,8 @@ def fused_attention(g: Builder, softmax: Node, variant: str) -> Outcome:
     g.consume(*attention.nodes)
     if variant == _HEAD_BY_HEAD:
         return _head_by_head(g, attention)
-    if values[-2] != keys[-1] != (dims(softmax.outputs[0]) or ())[-1]:  # The mask could broadcast one key.
+    # The mask could broadcast a single key.
+    if keys[-1] not in (values[-2], (dims(softmax.outputs[0]) or ())[-1]):
         all_keys = spread(g, attention.scores.keys, {-1: (attention.values, -2)})
         attention = replace(attention, scores=replace(attention.scores, keys=all_keys))
     return _one_op(g, attention) if len(q) == 4 else _one_head(g, attention)

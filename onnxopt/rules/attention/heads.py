@@ -29,7 +29,7 @@ def untransposed(value: Value) -> tuple[Value, tuple[int, ...]]:
 
 
 def transposed(g: Builder, value: Value, perm: Sequence[int]) -> Value:
-    """By at most one Transpose, which takes the place of those that made the value."""
+    """The value in this order of axes, by at most one Transpose in place of those that made it."""
     source, order = untransposed(value)
     whole = [order[axis] for axis in perm]
     return source if whole == sorted(whole) else g.op("Transpose", source, perm=whole)

@@ -72,5 +72,6 @@ def _is_whole(value: Value, depth: int = _DEEPEST // 2) -> bool:
     if kind(node) == "Cast":
         source = first_input(node).dtype
         return source is not None and (source.is_integer() or source == ir.DataType.BOOL)
-    sources = given_inputs(node) if kind(node) in _ARITHMETIC else given_inputs(node)[: kind(node) in PICKING]
-    return bool(sources) and all(_is_whole(source, depth - 1) for source in sources)
+    if kind(node) in PICKING:
+        return _is_whole(first_input(node), depth - 1)
+    return kind(node) in _ARITHMETIC and all(_is_whole(source, depth - 1) for source in given_inputs(node))

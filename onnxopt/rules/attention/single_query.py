@@ -57,5 +57,5 @@ def project_the_single_query(g: Builder, product: Node, row: Value, turn: Node) 
 
 
 def _by_head(g: Builder, rows: Value, weights: Array) -> Value:
-    """[batch, head, m] · [head, m, n], as one product for each head whatever the batch."""
+    """The product [batch, head, m] · [head, m, n], as one MatMul for each head whatever the batch."""
     return g.op("Transpose", g.op("MatMul", g.op("Transpose", rows, perm=(1, 0, 2)), weights), perm=(1, 0, 2))

@@ -17,7 +17,10 @@ _MOST_STEPS = 4
 
 @dataclass(frozen=True)
 class Scores:
-    """scale · MatMul(q, keys) + the masks. The keys are transposed: their last axis runs over the tokens."""
+    """The scores of an attention: scale · MatMul(q, keys) + the masks.
+
+    The keys are transposed: their last axis runs over the tokens.
+    """
 
     q: Value
     keys: Value

@@ -16,7 +16,7 @@ from onnxopt.text import some
 
 
 def account(g: Builder, nodes: Sequence[Node]) -> Finding:
-    """`nodes` are in order."""
+    """The finding on how many of these nodes, which are in order, run once, and on what stopped each Tile."""
     shared = {value for value in g.graph.inputs if value.name in g.options.broadcast}
     own = {value for value in g.model.required_inputs if value not in shared}
     tiles: list[Value] = []

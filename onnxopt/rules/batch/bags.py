@@ -91,7 +91,7 @@ def _replace(g: Builder, pooled: _Pooled | None, keepdims: int) -> Outcome:
 
 
 def _trip(g: Builder, body: Graph, counter: Value, limit: Value) -> _Trip | None:
-    """Any one trip, if there is one for each bag."""
+    """A trip of the Loop that stands for any, if the Loop makes one trip for each bag."""
     nodes = list(nested(body)) if batch_of(g) is not None else []
     for node in nodes if len(nodes) <= _MOST_NODES else ():
         if kind(node) in ("Gather", "Slice") and (offsets := as_offsets(first_input(node))):
@@ -139,7 +139,7 @@ class _Trip:
         return (self.number(input_at(node, 1)), self.number(input_at(node, 2))) if is_plain else None
 
     def rows(self, value: Value) -> Value | None:
-        """For a value that has a row for each member of the bag, those of all the bags."""
+        """The rows of all the bags, for a value that has a row for each member of one bag."""
         g, node, (number, length) = self.g, value.producer(), self.bags
         if node is None or value.graph is g.graph or not node.inputs:
             return None

@@ -55,7 +55,7 @@ def _stored(value: Value) -> Offsets | None:
 
 
 def _computed(value: Value) -> Bags | None:
-    """Concat(Range(0, total, length), [total])"""
+    """The bags whose offsets are Concat(Range(0, total, length), [total])."""
     joined = value.producer()
     if joined is None or kind(joined) != "Concat" or len(joined.inputs) != 2:
         return None

@@ -74,7 +74,10 @@ class _SharedWork:
                 self.repeated[old] = Repeated(new, sub_axis)
 
     def is_gain(self, node: Node) -> bool:
-        """Passing a Reshape that buries the batch inside an axis is undone by restoring it."""
+        """Whether passing the node helps.
+
+        Restoring the batch would undo a Reshape that buries it in an axis.
+        """
         result = self.repeated.get(node.outputs[0])
         return kind(node) not in RESHAPES or result is None or result.sub_axis.outer == 1
 
@@ -164,5 +167,5 @@ def _places(node: Node, sub_axis: SubAxis, result: Value) -> Iterator[SubAxis]:
 
 
 def _can_tile(value: Value) -> bool:
-    """ONNX Runtime has no Tile for bfloat16, nor for the narrower types that came after it."""
+    """Whether ONNX Runtime has a Tile for the value's type. It has none for bfloat16 and narrower ones."""
     return not value.name or (value.dtype is not None and value.dtype < ir.DataType.BFLOAT16)

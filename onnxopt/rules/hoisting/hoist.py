@@ -31,7 +31,7 @@ _CHEAP = ELEMENTWISE | POOLS | REDUCTIONS
 _LARGEST_CHEAP_SHARE = 0.25
 
 
-class _Step(NamedTuple):
+class _HoistedNode(NamedTuple):
     """A node of whose result only the selected lanes are needed."""
 
     node: Node
@@ -74,9 +74,9 @@ def hoist_selection(g: Builder, node: Node, x: Value) -> Outcome:
     return g.replace(g.op("Squeeze", result, axes=[taken.sub_axis.axis]) if taken.drops_axis else result)
 
 
-def _exclusive_steps(taken: Selection) -> list[_Step]:
+def _exclusive_steps(taken: Selection) -> list[_HoistedNode]:
     """A node joins once all its readers have, and want the same lanes of it. Readers come first."""
-    steps: list[_Step] = []
+    steps: list[_HoistedNode] = []
     claims: Counter[tuple[Value, SubAxis]] = Counter()
     pending = [(first_input(taken.node), taken.sub_axis)]
     while pending:
@@ -93,7 +93,7 @@ def _exclusive_steps(taken: Selection) -> list[_Step]:
     return steps
 
 
-def _step(node: Node, sub_axis: SubAxis, taken: Selection) -> _Step | None:
+def _step(node: Node, sub_axis: SubAxis, taken: Selection) -> _HoistedNode | None:
     if (found := passable_sources(node, sub_axis)) is None:
         return None
     for index, (value, source) in enumerate(zip(node.inputs, found, strict=True)):
@@ -103,19 +103,19 @@ def _step(node: Node, sub_axis: SubAxis, taken: Selection) -> _Step | None:
         if not (taken.only_lane in (0, -1) and source.is_whole_axis):
             return None
         found[index] = SubAxis(source.axis, known_dims(value)[source.axis])
-    return _Step(node, sub_axis, found)
+    return _HoistedNode(node, sub_axis, found)
 
 
-def _worthwhile(steps: list[_Step], taken: Selection) -> list[_Step]:
+def _worthwhile(steps: list[_HoistedNode], taken: Selection) -> list[_HoistedNode]:
     """The steps that save work, and those below them. Producers come first."""
-    kept: dict[Node | None, _Step] = {}
+    kept: dict[Node | None, _HoistedNode] = {}
     for step in reversed(steps):
         if _saves_work(step, taken) or any(value.producer() in kept for value, _ in step.narrowed_inputs):
             kept[step.node] = step
     return list(kept.values())
 
 
-def _saves_work(step: _Step, taken: Selection) -> bool:
+def _saves_work(step: _HoistedNode, taken: Selection) -> bool:
     if kind(step.node) in _COSTLY:
         return True
     is_real_work = kind(step.node) in _CHEAP and is_float(step.node.outputs[0])

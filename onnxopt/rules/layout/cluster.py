@@ -25,7 +25,7 @@ def is_weight(value: Value) -> bool:
 
 @dataclass(frozen=True)
 class Cluster:
-    """Once it is converted, each of its nodes reads Transpose(x, perm) in place of x."""
+    """A connected set of nodes. Once it is converted, each reads Transpose(x, perm) in place of x."""
 
     graph: Graph
     perm: Perm

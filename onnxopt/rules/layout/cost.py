@@ -26,7 +26,7 @@ _GUESSES = (2, 256)
 
 
 class Saving(NamedTuple):
-    """In order of importance."""
+    """What a conversion saves, in order of importance."""
 
     bytes_moved: float
     nodes: int
@@ -38,8 +38,8 @@ NOTHING = Saving(0, 0, 0)
 _LOSS = Saving(-math.inf, 0, 0)
 
 
-class Sizes:
-    """Sizes of tensors, with a guess for each dynamic dim that enters the cluster."""
+class GuessedSizes:
+    """GuessedSizes of tensors, with a guess for each dynamic dim that enters the cluster."""
 
     def __init__(self, cluster: Cluster, guess: int) -> None:
         self._guess = guess
@@ -64,7 +64,10 @@ class Sizes:
 
 
 def _itemsize(value: Value) -> float:
-    """Runtimes transpose the integers of a Q/DQ pair wherever the Transpose stands, so no side wins."""
+    """The bytes that a Transpose moves for each element.
+
+    Runtimes transpose the integers of a Q/DQ pair wherever the Transpose stands, so no side wins.
+    """
     if value.dtype is None or value.dtype.is_string() or kind(value.producer()) in QUANTIZE:
         return 4
     return value.dtype.itemsize
@@ -98,7 +101,9 @@ def saving(cluster: Cluster) -> Saving:
     new_wedges = sum(_after_layer(view.source) for view in new)
     new_wedges += sum(_before_layer(value) for value, view in cluster.exits.items() if _steps(view))
     return Saving(
-        min(sizes.bytes(before) - sizes.bytes(after) for sizes in (Sizes(cluster, n) for n in _GUESSES)),
+        min(
+            sizes.bytes(before) - sizes.bytes(after) for sizes in (GuessedSizes(cluster, n) for n in _GUESSES)
+        ),
         len(old) - sum(map(_steps, new)),
         old_wedges - new_wedges,
     )
@@ -137,7 +142,10 @@ def _before_layer(value: Value) -> bool:
 
 
 def _splits_quantized_op(cluster: Cluster) -> bool:
-    """Runtimes run DequantizeLinear → op → QuantizeLinear on integers only if nothing comes between."""
+    """Whether a Transpose would come between an op and its DequantizeLinear or QuantizeLinear.
+
+    Runtimes run DequantizeLinear → op → QuantizeLinear on integers only if nothing comes between.
+    """
     for value, view in (*cluster.entries.items(), *cluster.exits.items()):
         node = value.producer()
         if node is None or not _steps(view) or axes_of(node) is not None:

@@ -109,14 +109,15 @@ def extra_passes(node: Node, perm: Perm) -> int:
     if op in ("ReduceMax", "ReduceMin"):
         # Their kernels are many times slower unless the last axis is among those reduced.
         axes = _named_axes(node, len(perm))
-        return 8 * (last in axes and perm[last] not in axes)
+        return 8 if last in axes and perm[last] not in axes else 0
     if op in SOFTMAXES | REDUCTIONS | _ARG_REDUCTIONS | {"LpNormalization"}:
         # A Softmax transposes its data there and back. A reduction may be part of a norm that runs fused.
-        return (2 if op in SOFTMAXES else 3) * (_named_axes(node, len(perm)) == [last])
+        passes = 2 if op in SOFTMAXES else 3
+        return passes if _named_axes(node, len(perm)) == [last] else 0
     if op == "Gather":
-        return 2 * (_named_axes(node, len(perm)) == [perm[last]])
+        return 2 if _named_axes(node, len(perm)) == [perm[last]] else 0
     if op in RESIZES:
-        return 2 * (not _resizes_planes(node, perm))
+        return 0 if _resizes_planes(node, perm) else 2
     return int(op in SHUFFLES or op == "BatchNormalization")
 
 

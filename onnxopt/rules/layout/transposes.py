@@ -10,7 +10,7 @@ from onnxopt.graph.ops import DEQUANTIZE, QUANTIZE, VIEWS
 from onnxopt.graph.values import constant, dims, is_pinned, rank, readers, set_dims, size
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rules.layout.cluster import Cluster, grow, is_weight
-from onnxopt.rules.layout.cost import NOTHING, Sizes, saving
+from onnxopt.rules.layout.cost import NOTHING, GuessedSizes, saving
 from onnxopt.rules.layout.ops import convert, data_inputs, extra_passes, obstacle, result_perm
 
 
@@ -41,7 +41,7 @@ def _known(g: Builder, perm: Perm) -> dict[Value, Cluster | None]:
 
 def _parts(whole: Cluster) -> Iterator[Cluster]:
     """The cluster, and the parts of it that may pay where its fringe spoils the whole."""
-    sizes = Sizes(whole, 256)
+    sizes = GuessedSizes(whole, 256)
     lean: set[Node] = set()
     for node in whole.nodes:
         inputs = data_inputs(node)

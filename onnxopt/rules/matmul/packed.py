@@ -23,7 +23,7 @@ from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
 _LEAST_COLUMNS = 16
 
 
-class _Part(NamedTuple):
+class _Stretch(NamedTuple):
     """A stretch of an axis that some node takes."""
 
     value: Value
@@ -76,7 +76,7 @@ def _columns(g: Builder, layer: Layer, bias: Array | None, columns: Array) -> Va
     return result if bias is None else g.op("Add", result, bias[columns])
 
 
-def _parts_of(value: Value) -> list[_Part]:
+def _parts_of(value: Value) -> list[_Stretch]:
     """What the readers take of the value, if they take stretches of one axis that do not overlap."""
     found = [_taken_by(reader) if first_input(reader) is value else [] for reader in readers(value)]
     parts = sorted((part for each in found for part in each), key=lambda part: part.start)
@@ -85,12 +85,12 @@ def _parts_of(value: Value) -> list[_Part]:
     return parts if all(a.end <= b.start for a, b in itertools.pairwise(parts)) else []
 
 
-def _taken_by(node: Node) -> list[_Part]:
+def _taken_by(node: Node) -> list[_Stretch]:
     if kind(node) == "Slice":
         taken = span(node)
         if taken is None or not (isinstance(taken.start, int) and isinstance(taken.end, int)):
             return []
-        return [_squeezed(_Part(node.outputs[0], taken.axis, taken.start, taken.end))]
+        return [_squeezed(_Stretch(node.outputs[0], taken.axis, taken.start, taken.end))]
     if kind(node) not in ("Gather", "Split"):
         return []
     axis = operand(node, "axis") % (rank(node.inputs[0]) or 1)
@@ -98,13 +98,13 @@ def _taken_by(node: Node) -> list[_Part]:
         index, length = scalar(node.inputs[1]), static_dim(node.inputs[0], axis) or 0
         if index is None or rank(node.inputs[1]) != 0 or not -length <= index < length:
             return []
-        return [_Part(node.outputs[0], axis, index % length, index % length + 1, is_squeezed=True)]
+        return [_Stretch(node.outputs[0], axis, index % length, index % length + 1, is_squeezed=True)]
     lengths = [static_dim(value, axis) or 0 for value in node.outputs]
     edges = itertools.pairwise([0, *itertools.accumulate(lengths)])
-    return [_squeezed(_Part(value, axis, *pair)) for value, pair in zip(node.outputs, edges, strict=True)]
+    return [_squeezed(_Stretch(value, axis, *pair)) for value, pair in zip(node.outputs, edges, strict=True)]
 
 
-def _squeezed(part: _Part) -> _Part:
+def _squeezed(part: _Stretch) -> _Stretch:
     """The part behind the Squeeze that drops its axis, if that is its only reader."""
     node, shape = only_reader(part.value), known_dims(part.value)
     without = (*shape[: part.axis], *shape[part.axis + 1 :])

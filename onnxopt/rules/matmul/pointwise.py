@@ -29,7 +29,7 @@ from onnxopt.graph.values import (
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, const, op, rule
 from onnxopt.rewrite.builder import Unavailable
 from onnxopt.rules.matmul.gemm import IS_FLAT_BY_CHOICE
-from onnxopt.rules.matmul.region import TO_IMAGE, TO_ROWS, Region, as_linear, region_after
+from onnxopt.rules.matmul.region import TO_IMAGE, TO_ROWS, LinearRegion, as_linear, region_after
 from onnxopt.text import counted
 
 _CONVS, _GEMMS = "1x1 convolutions", "gemms"
@@ -61,15 +61,15 @@ def linear_layers_with_bias(g: Builder, first: Node, x: Value, w: Value, variant
     return _AsImage(g, region).patch()
 
 
-def _bias_after(region: Region, layer: Layer) -> Biased | None:
+def _bias_after(region: LinearRegion, layer: Layer) -> Biased | None:
     add = only_reader(layer.node.outputs[0])
     return as_biased(add.outputs[0]) if add is not None and add in region.nodes else None
 
 
-class _Writer(abc.ABC):
+class _RegionWriter(abc.ABC):
     """Writes a region again, with its rows in another form."""
 
-    def __init__(self, g: Builder, region: Region) -> None:
+    def __init__(self, g: Builder, region: LinearRegion) -> None:
         self.g, self.region = g, region
         views = [node for node in region.nodes if kind(node) in RESHAPING]
         # A size that is read off the region's own results, or off what follows them, would make a cycle.
@@ -136,7 +136,7 @@ class _Writer(abc.ABC):
         return result
 
 
-class _AsMatrix(_Writer):
+class _AsMatrix(_RegionWriter):
     def enter(self) -> Value:
         return self.g.op("Flatten", self.region.entry, axis=(rank(self.region.entry) or 0) - 1)
 
@@ -152,7 +152,7 @@ class _AsMatrix(_Writer):
         return vector
 
 
-class _AsImage(_Writer):
+class _AsImage(_RegionWriter):
     def enter(self) -> Value:
         rows = self.region.entry
         pixels, source = self._pixels(), _image_behind(rows)

@@ -23,7 +23,7 @@ _MOST_NODES = 256
 
 
 @dataclass
-class Region:
+class LinearRegion:
     entry: Value
     # An ordered set, producers first.
     nodes: dict[Node, None] = field(default_factory=dict)
@@ -45,9 +45,9 @@ def as_linear(node: Node) -> Layer | None:
     return layer if layer.bias().shape == (layer.out_channels,) else None
 
 
-def region_after(graph: Graph, entry: Value) -> Region:
+def region_after(graph: Graph, entry: Value) -> LinearRegion:
     """The layers that read the entry, and all that follows from them alone, as far as it helps a layer."""
-    region = Region(entry)
+    region = LinearRegion(entry)
     pending = [node for node in readers(entry) if as_linear(node)]
     for node in pending:
         if node in region.nodes or node.graph is not graph or len(region.nodes) >= _MOST_NODES:
@@ -62,7 +62,7 @@ def region_after(graph: Graph, entry: Value) -> Region:
     return region
 
 
-def _can_join(region: Region, node: Node) -> bool:
+def _can_join(region: LinearRegion, node: Node) -> bool:
     result, op = node.outputs[0], kind(node)
     if len(node.outputs) > 1 or result.dtype != FLOAT or (rank(result) or 0) < 2:
         return False
@@ -82,7 +82,7 @@ def _can_join(region: Region, node: Node) -> bool:
     return not is_image and as_linear(node) is not None
 
 
-def _is_pointwise(region: Region, node: Node) -> bool:
+def _is_pointwise(region: LinearRegion, node: Node) -> bool:
     """Whether it combines values of the region that have its dims, and constants for each channel."""
     shape = known_dims(node.outputs[0])
     variables = [value for value in given_inputs(node) if not is_constant(value)]
@@ -95,7 +95,7 @@ def _is_pointwise(region: Region, node: Node) -> bool:
     return is_image or all(size(value) in (1, static_dim(value, -1)) for value in constants)
 
 
-def _trim(region: Region) -> None:
+def _trim(region: LinearRegion) -> None:
     """Drop the work on images, and the Reshapes, that lead to no layer, and what follows them."""
     linear = [layer.node.outputs[0] for layer in region.layers]
     turns = [node.outputs[0] for node in region.nodes if kind(node) == "Transpose"]

@@ -77,7 +77,7 @@ def scale_across_matmul(g: Builder, product: Node, a: Value, b: Value) -> Outcom
 
 
 def _absorbed(g: Builder, x: Value, factor: Array) -> tuple[Value, dict[Value, Value]] | None:
-    """factor · x, made of the same ops as x, and the successors of the other parts of a Split on the way."""
+    """The product factor · x by the ops that made x, and the new other parts of a Split on the way."""
     route = _route(x, {}, _DEEPEST) if only_reader(x) else None
     if not route or (factors := _factors(route, x, factor.item())) is None:
         return None

@@ -37,7 +37,7 @@ def levels(g: Builder, cluster: ChannelCluster) -> dict[Value, Array]:
 
 
 def _after_layer(layer: Layer, level: Array) -> Array:
-    """`level` has an entry for each filter, or one for all."""
+    """The level of each output channel, or NaN where it varies. `level` is for each filter, or for all."""
     filters, bias = layer.weights().reshape(layer.out_channels, -1), layer.bias()
     if len(np.atleast_2d(bias)) > 1:
         return np.full(layer.out_channels, np.nan)  # A Gemm's bias that varies from row to row.

@@ -52,7 +52,7 @@ def cut_dead_channels(g: Builder, node: Node) -> Outcome:
 
 
 def _clusters_at(node: Node, seen: set[tuple[Value, int]]) -> Iterator[ChannelCluster]:
-    """Those on either side of a node whose weights have zeros, unless they have been seen."""
+    """The clusters on either side of a node whose weights have zeros, unless they have been seen."""
     layer, result = as_layer(node), node.outputs[0]
     if (layer is None and kind(node) != "BatchNormalization") or not _has_zeros(node.inputs[1]):
         return

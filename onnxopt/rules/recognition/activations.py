@@ -24,7 +24,7 @@ def gelu(g: Builder, core: Node) -> Outcome:
         return None
     if g.has("Gelu") and found.x.dtype == FLOAT:
         return _replace(g, found, g.op("Gelu", found.x, approximate="tanh" if kind(core) == "Tanh" else None))
-    if len(found.nodes) <= _NODES_IN_TORCH[kind(core)] + (found.factor != 1):
+    if len(found.nodes) <= _NODES_IN_TORCH[kind(core)] + (0 if found.factor == 1 else 1):
         return None
     return _replace(g, found, spelled_out(g, found.x, kind(core), found.slope))
 

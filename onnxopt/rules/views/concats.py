@@ -17,7 +17,7 @@ from onnxopt.rewrite import Builder, Outcome, const, op, rule
 
 
 def _axis(node: Node) -> int:
-    """That of a Concat, a Split or a Gather, counted from the front where the rank is known."""
+    """The axis of a Concat, a Split or a Gather, counted from the front where the rank is known."""
     axis: int = operand(node, "axis")
     return axis + (rank(node.inputs[0]) or 0) if axis < 0 else axis
 

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 from onnx_ir import Value
 
 from onnxopt.analysis.blocked import channels, comes_from_conv, leads_to_conv
-from onnxopt.graph.cut import Cut
+from onnxopt.graph.cut import Cutout
 from onnxopt.graph.protos import all_nodes
 
 # A depthwise Conv gets the blocked layout only for a multiple of this many channels.
@@ -26,7 +26,7 @@ def blocked_edges(inputs: Sequence[Value], results: Sequence[Value]) -> list[Val
     return [value for value in dict.fromkeys(edges) if (channels(value) or 1) % _CHANNEL_ALIGNMENT == 0]
 
 
-def add_neighbours(cut: Cut, results: Sequence[Value], edges: Collection[Value]) -> None:
+def add_neighbours(cut: Cutout, results: Sequence[Value], edges: Collection[Value]) -> None:
     """Put a Conv that changes nothing on each of these edges. The cut's outputs stand for `results`."""
     graph = cut.proto.graph
 
