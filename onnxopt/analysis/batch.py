@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.analysis.equal_axes import AxisGroup, InputAxis, specialize
 from onnxopt.analysis.rows import independent_rows
-from onnxopt.graph.nodes import first_input, kind, reads, upstream
-from onnxopt.graph.ops import COMPUTE_BOUND, MEASURES
+from onnxopt.graph.nodes import first_input, kind, nested, operand, reads, upstream
+from onnxopt.graph.ops import COMPUTE_BOUND, CONVOLUTIONS, ELEMENTWISE, MEASURES, POOLS
 from onnxopt.graph.values import name_of, rank
 from onnxopt.rewrite import Builder
+
+# From here on, a network's weights outweigh the activations of one row.
+_LATE_STRIDE = 16
+_LEAST_LAYERS = 4
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,14 @@ class Batch:
     values: dict[str, int]
     # The input [row, token] that hides padding from attention, if there is one.
     mask: str | None
+    # Those of `values` in which an image is still large. It is empty unless later layers see a small one.
+    early: frozenset[str]
 
 
 def prove_batch(g: Builder) -> Batch | None:
     """The proof for the axis that gets furthest, or None if no axis stays independent through a layer."""
     copy, masks = specialize(g), list(map(name_of, attention_masks(g.model.graph)))
+    early = _early_values(g.model.graph)
 
     def proof(group: AxisGroup) -> Batch:
         rows = independent_rows(
@@ -43,12 +51,27 @@ def prove_batch(g: Builder) -> Batch | None:
         whole = {value: found.axis for value, found in rows.items() if found.is_whole_axis}
         values = {name_of(old): whole[new] for old, new in copy.copies.items() if new in whole}
         mask = next((name for name in masks if InputAxis(name, 0) in group), None)
-        return Batch(dict(group), copy.groups, values, mask)
+        return Batch(dict(group), copy.groups, values, mask, early.intersection(values))
 
     layers = [name_of(node.outputs[0]) for node in g.model.graph if is_layer(node)]
     proofs = [(sum(name in each.values for name in layers), each) for each in map(proof, copy.groups)]
     covered, best = max(proofs, key=lambda pair: pair[0], default=(0, None))
     return best if covered else None
+
+
+def _early_values(graph: Graph) -> frozenset[str]:
+    """Names of the values up to the layer that takes an image to `_LATE_STRIDE`, with its activation."""
+    strides: dict[Value, int] = {}
+    late: set[Value] = set()
+    for node in graph:
+        stride = max((strides.get(value, 1) for value in reads(node)), default=1)
+        if not late.isdisjoint(reads(node)) or (stride >= _LATE_STRIDE and kind(node) not in ELEMENTWISE):
+            late.update(node.outputs)
+        own = operand(node, "strides") if kind(node) in CONVOLUTIONS | POOLS else None
+        strides.update(dict.fromkeys(node.outputs, stride * max(own or [1])))
+    layers = Counter(node.outputs[0] in late for node in graph if is_layer(node))
+    has_both = min(layers[True], layers[False]) >= _LEAST_LAYERS
+    return frozenset(name_of(value) for value in strides if has_both and value not in late)
 
 
 def attention_masks(graph: Graph) -> list[Value]:
@@ -65,3 +88,8 @@ def is_layer(node: Node) -> bool:
     return kind(node) in COMPUTE_BOUND or any(
         word in node.op_type for word in ("Conv", "MatMul", "Attention")
     )
+
+
+def holds_layers(nodes: Iterable[Node]) -> bool:
+    """Whether there is a layer among the nodes, or in a subgraph of theirs."""
+    return any(map(is_layer, nested(nodes)))

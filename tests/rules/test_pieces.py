@@ -164,3 +164,25 @@ def test_rows_sorted_by_length_come_back_in_order():
     sizes = [{"mask": mask}, {"mask": mask[:1]}, {"N": 3, "S": 0}, *SIZES]
     after = in_pieces(text, "2 rows by length", sizes, w=W, last=[-1])
     assert "TopK" in [node.op_type for node in after.attribute("If", "then_branch").node]
+
+
+def shrinking(count):
+    """Eight Convs, the first `count` of which halve the image. The second's result is an output too."""
+    layers = (
+        f"c{i + 1} = Conv<pads=[1,1,1,1], strides=[{1 + (i < count)},{1 + (i < count)}]>(t{i}, k)  t{i + 1} = Erf(c{i + 1})"
+        for i in range(8)
+    )
+    text = f"(float[N,2,32,32] t0) => (float[N,2,A,B] t8, float[N,2,8,8] t2) {{ {'  '.join(layers)} }}"
+    return model(text, k=weights(2, 2, 3, 3))
+
+
+def test_early_layers_go_row_by_row():
+    after = in_pieces(shrinking(4), "8 rows, early layers by row", [{"N": 11}, {"N": 3}, {"N": 0}])
+    (inner,) = (node for node in after.attribute("Loop", "body").node if node.op_type == "Loop")
+    assert (
+        inside(after).count("Conv") == [node.op_type for node in inner.attribute[0].g.node].count("Conv") == 4
+    )
+
+
+def test_an_image_that_stays_large_has_no_late_layers():
+    check(shrinking(3), choose={"batch_in_pieces": "8 rows, early layers by row"}, declines="early layers")

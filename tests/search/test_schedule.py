@@ -1,9 +1,16 @@
+import functools
+
 import numpy as np
 import onnx
 import pytest
 
+from onnxopt.analysis.nesting import if_else, recomputed
+from onnxopt.graph.nodes import subgraphs
 from onnxopt.report.files import write_report
+from onnxopt.rewrite import WHOLE_GRAPH, Stage, rule
+from onnxopt.rules.schedule.pieces import batch_in_pieces
 from tests.kit import FakeTimer, assert_same, feed_for, model, optimize, run, weights
+from tests.rules.test_pieces import shrinking
 from tests.rules.test_trimming import MASKED_MEAN, encoder
 
 NETWORK = model(
@@ -94,3 +101,37 @@ def test_strips_are_tried_only_on_a_large_input():
 
     assert [(each.rule, each.reason) for each in decisions(256)] == [("chain_in_strips", "faster")]
     assert decisions(64) == []
+
+
+def test_a_guard_round_all_layers_leaves_the_runner_up():
+    def seconds(data, feed, is_region):
+        loops = data.count(b"\x22\x04Loop")
+        return {0: 1, 1: 0.8, 2: 0.6}[loops] / 1000
+
+    models = []
+
+    @rule(WHOLE_GRAPH)
+    def note_the_model(g, graph):
+        models.append(g.model)
+
+    @rule(WHOLE_GRAPH, stage=Stage.FUSE)
+    def guard(g, graph):
+        """Like a real guard, it is not in the copies on which the pieces are timed."""
+        if graph is not models[0].graph or any(map(subgraphs, graph)):
+            return None
+        nodes, results = list(graph), list(graph.outputs)
+        branch = functools.partial(recomputed, g, nodes, results)
+        is_small = g.op("Less", g.op("Size", graph.inputs[0]), 9000)
+        return g.replace_values(dict(zip(results, if_else(g, is_small, branch, branch), strict=True)))
+
+    timer, settings = FakeTimer(seconds), {"tune": 30, "shapes": {"t0": (8, 2, 32, 32)}}
+    rules = [batch_in_pieces]
+    assert (
+        "early"
+        in optimize(shrinking(4), rules=rules, timer=FakeTimer(seconds), **settings)[1]
+        .tuning.decisions[0]
+        .chosen
+    )
+    _, report = optimize(shrinking(4), rules=[*rules, note_the_model, guard], timer=timer, **settings)
+    assert [each.rule for each in report.rewrites] == ["guard", "batch_in_pieces"]
+    assert "early" not in report.tuning.decisions[0].chosen

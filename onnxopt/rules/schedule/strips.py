@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.analysis.batch import is_layer
+from onnxopt.analysis.batch import holds_layers
 from onnxopt.analysis.nesting import for_each, frontier, obstacle_to_nesting, recomputed
 from onnxopt.analysis.reach import Reach, local_values
 from onnxopt.analysis.sizes import known_dims
@@ -85,7 +85,7 @@ def chain_in_strips(g: Builder, graph: Graph, variant: str) -> Outcome:
 
     results = frontier(graph, is_unproven)
     nodes = body_nodes(graph, [source], results)
-    if not any(map(is_layer, nodes)) or not all(map(rank, results)):
+    if not holds_layers(nodes) or not all(map(rank, results)):
         return None
     if obstacle := obstacle_to_nesting(nodes, results):
         return obstacle

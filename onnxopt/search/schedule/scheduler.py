@@ -16,8 +16,8 @@ from onnxopt.rewrite.journal import Finding
 from onnxopt.runtime.process import Feed
 from onnxopt.search.choices.tuner import as_carried_out
 from onnxopt.search.deadline import Deadline
-from onnxopt.search.plan import Decision, Plan
-from onnxopt.search.schedule.search import SplitSearch, apply_split, site_id
+from onnxopt.search.plan import ORIGINAL, Decision, Plan
+from onnxopt.search.schedule.search import LEAST_GAIN, SplitSearch, apply_split, site_id
 from onnxopt.search.schedule.splits import SPLITS, Split
 from onnxopt.search.variants import VariantBuilder
 
@@ -81,11 +81,17 @@ class Scheduler:
 
     def apply(self, driver: Driver) -> list[Decision]:
         """Wrap the driver's model in the Loops that were chosen, and return the decisions as carried out."""
-        for split, variant in reversed(self._chosen()):
-            if apply_split(driver, split, variant):
-                text, data = split.describe(variant), {"variant": variant}
-                driver.journal.tell(Finding("schedule", split.rule.name, text, data, is_headline=True))
-        return as_carried_out(list((self._decisions or {}).values()), driver)
+        decisions = dict(self._decisions or {})
+        for split, chosen in reversed(self._chosen()):
+            decision = decisions[site_id(split)]
+            # A guard that came after the decision may stand in the way of one variant only.
+            for variant in (chosen, *_runners_up(decision, split)):
+                if apply_split(driver, split, variant):
+                    decisions[decision.id] = replace(decision, chosen=variant)
+                    text, data = split.describe(variant), {"variant": variant}
+                    driver.journal.tell(Finding("schedule", split.rule.name, text, data, is_headline=True))
+                    break
+        return as_carried_out(list(decisions.values()), driver)
 
     def _chosen(self) -> list[tuple[Split, str]]:
         decisions = ((split, (self._decisions or {}).get(site_id(split))) for split in self._splits)
@@ -93,3 +99,11 @@ class Scheduler:
         return [
             (split, d.chosen) for split, d in decisions if d and d.chosen and d.chosen in split.rule.variants
         ]
+
+
+def _runners_up(decision: Decision, split: Split) -> list[str]:
+    """The other variants that measured a gain, best first."""
+    times = decision.milliseconds
+    others = (each for each in split.rule.variants if each in times and each != decision.chosen)
+    gaining = (each for each in others if times[each] * LEAST_GAIN <= times.get(ORIGINAL, 0))
+    return sorted(gaining, key=times.__getitem__)

@@ -20,7 +20,7 @@ from onnxopt.search.variants import VariantBuilder
 
 _PLACE = "graph"
 # A Loop makes a model harder to read and costs a little on a small input, so it must gain this much.
-_LEAST_GAIN = 1 + 2 * NOISE
+LEAST_GAIN = 1 + 2 * NOISE
 _RACE_SECONDS = 0.6
 # An input that takes longer than this is thinned out, so that the other searches have time left.
 _RUN_MILLISECONDS = 150
@@ -75,13 +75,13 @@ class SplitSearch:
             self._milliseconds |= {
                 each: self._milliseconds[best] * times[each] / times[best] for each in untried
             }
-        most = self._milliseconds[ORIGINAL] / _LEAST_GAIN
+        most = self._milliseconds[ORIGINAL] / LEAST_GAIN
         if not (gaining := [each for each in self._ranking() if self._milliseconds[each] <= most]):
             return None, "no faster"
-        safe = (each for each in gaining if not self._loses_on_two_threads(each))
-        return (
-            (None, "it loses on two threads") if (chosen := next(safe, None)) is None else (chosen, "faster")
-        )
+        for variant in gaining:
+            if not self._loses_on_two_threads(variant):
+                return variant, "faster"
+        return None, "it loses on two threads"
 
     def _affordable(self, feed: Feed) -> Feed:
         """The input, or a part of it if a run would take long. One small part tells how long."""
@@ -110,7 +110,7 @@ class SplitSearch:
         if self._job.options.threads != 1 or (os.cpu_count() or 1) < 2:
             return False
         race = self._race_on(self._workload[0][0], [ORIGINAL, variant], threads=2)
-        return not race.is_disturbed and race.speedup(1).median * _LEAST_GAIN < 1
+        return not race.is_disturbed and race.speedup(1).median * LEAST_GAIN < 1
 
     def _race(self, variants: Sequence[str]) -> dict[str, float]:
         """The mean time of a run of the workload, for each variant."""

@@ -15,7 +15,7 @@ from onnxopt.analysis.batch import Batch, prove_batch
 from onnxopt.analysis.sizes import known_dims
 from onnxopt.graph.values import Array, name_of
 from onnxopt.rewrite import Builder, Rule
-from onnxopt.rules.schedule.pieces import BATCH, PIECES, batch_in_pieces
+from onnxopt.rules.schedule.pieces import BATCH, PIECES, Piece, batch_in_pieces
 from onnxopt.rules.schedule.strips import CHAIN, LENGTHS, Chain, chain_in_strips, prove_chain
 from onnxopt.runtime.process import Feed
 from onnxopt.text import counted
@@ -74,10 +74,13 @@ class Pieces(Split):
     def variants(self, feeds: Sequence[Feed]) -> list[str]:
         most = max(map(self._rows, feeds))
         is_ragged = any(map(self._is_ragged, feeds))
-        fitting = (
-            p for p in PIECES.values() if p.rows < most and p.is_by_length == (is_ragged and p.rows > 1)
-        )
-        return [piece.variant for piece in fitting]
+
+        def fits(piece: Piece) -> bool:
+            if piece.starts_by_row:
+                return bool(self.batch.early) and 2 * most >= piece.rows
+            return piece.rows < most and piece.is_by_length == (is_ragged and piece.rows > 1)
+
+        return [variant for variant, piece in PIECES.items() if fits(piece)]
 
     def part(self, variant: str, feed: Feed) -> Feed:
         rows = PIECES[variant].rows
@@ -103,7 +106,8 @@ class Pieces(Split):
     def describe(self, variant: str) -> str:
         piece = PIECES[variant]
         order = ", sorted by their number of real tokens" if piece.is_by_length else ""
-        return f"A batch runs in pieces of {counted(piece.rows, 'row')}{order}."
+        start = ", and through the early layers row by row" if piece.starts_by_row else ""
+        return f"A batch runs in pieces of {counted(piece.rows, 'row')}{order}{start}."
 
     def _rows(self, feed: Feed) -> int:
         """The size of the batch, or 0 where the inputs disagree on it."""
