@@ -18,7 +18,7 @@ from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.inputs.feeds import Request, check_given_shapes
 from onnxopt.inputs.samples import Sample, notes_on, read_samples
-from onnxopt.inputs.workload import Workload, WorkloadSize
+from onnxopt.inputs.workload import Workload
 from onnxopt.interface import conversions
 from onnxopt.interface.conversion import Conversion
 from onnxopt.options import Options
@@ -78,14 +78,14 @@ class Job:
         return Driver(Context(model, self.options, self.runtime.evaluate), self.rules, denied, **settings)
 
     def on_disk(self, model: Model) -> Source:
-        """The model in a scratch file, which goes when the result does: a search must not fill the disk."""
+        """The model in a scratch file, which is deleted when the returned object is."""
         folder = tempfile.mkdtemp(dir=self.scratch)
         file = Source(write(model, Path(folder, "model.onnx")))
         weakref.finalize(file, shutil.rmtree, folder, ignore_errors=True)
         return file
 
     def prepare(self, original: Model) -> None:
-        """Before the model is rewritten: report a bad sample now, and spare the check a second load."""
+        """Read the samples, and run the original while it is loaded and unchanged. Raises BadInput."""
         # A conversion knows how to bridge the two interfaces only once it has been applied.
         if self.options.verify and not self.conversions:
             self.reference = self._reference_for(original)
@@ -153,9 +153,9 @@ class Job:
             keeps_every_size=len(self.options.sizes) > 1,
         )
 
-    def entrants(self, result: Source, size: WorkloadSize | None = None) -> list[Entrant]:
-        """The original and a result, each with its input of one size: by default the main one."""
-        size = size or self.workload.main
+    def entrants(self, result: Source) -> list[Entrant]:
+        """The original and a result, each with its input at the workload's main size."""
+        size = self.workload.main
         return [(runnable(self.original_file), size.trial.feed), (runnable(result), size.feed)]
 
     @functools.cached_property

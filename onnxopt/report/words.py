@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from onnxopt.inputs.axes import Shapes
@@ -155,18 +155,24 @@ def timings(report: ReportData) -> dict[str, tuple[Timing, float | None]]:
     return found
 
 
-def _latency(timing: Timing, share: float | None) -> str:
+def _latency(timing: Timing, share: float | None, everywhere: Sequence[Shapes]) -> str:
     times = f"{number(timing.before_ms.median)} ms -> {number(timing.after_ms.median)} ms"
-    measured = f"({interval(timing.speedup)}) at {shapes(timing.shapes)}"
+    measured = f"({interval(timing.speedup)}) at {shapes(_varying_first(timing.shapes, everywhere))}"
     if share is None:
         return f"{times} {measured}"
     return f"{times}, {timing.speedup.median:.2f}x {measured}; {number(100 * share)}% of the runs"
 
 
-def _tuned_for(conditions: TuningConditions) -> str:
-    sizes = "; ".join(
-        shapes({name: tuple(dims) for name, dims in each.items()}, 1) for each in conditions.shapes
+def _varying_first(sizes: Shapes, everywhere: Sequence[Shapes]) -> Shapes:
+    """The shapes, starting with those that tell one size of the workload from the others."""
+    return dict(
+        sorted(sizes.items(), key=lambda item: all(each.get(item[0]) == item[1] for each in everywhere))
     )
+
+
+def _tuned_for(conditions: TuningConditions) -> str:
+    everywhere = [{name: tuple(dims) for name, dims in each.items()} for each in conditions.shapes]
+    sizes = "; ".join(shapes(_varying_first(each, everywhere), 1) for each in everywhere)
     also = ", and no slower on 2" if conditions.holds_on_two_threads else ""
     return f"{sizes}, on {_threads(conditions.threads)}{also}"
 
@@ -181,7 +187,10 @@ def facts(report: ReportData) -> dict[str, str]:
         "size": f"{scaled(report.before.bytes, 'B')} -> {scaled(report.after.bytes, 'B')}",
     }
     if (timing := report.timing) is not None:
-        found |= {label: _latency(each, share) for label, (each, share) in timings(report).items()}
+        everywhere = [size.timing.shapes for size in report.workload]
+        found |= {
+            label: _latency(each, share, everywhere) for label, (each, share) in timings(report).items()
+        }
         found["load time"] = f"{number(timing.before_load_ms)} ms -> {number(timing.after_load_ms)} ms"
     if (memory := report.memory) is not None:
         found["memory"] = f"{number(memory.before_mb)} MB -> {number(memory.after_mb)} MB at its peak"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnxopt.rewrite import Rule, Stage
 from onnxopt.rewrite.driver import Driver
@@ -31,6 +31,13 @@ def _pass_of(rule: Rule) -> str:
     if rule.name in _PASSES:
         return rule.name
     return _SPREADING if rule.spreads else _OTHERS
+
+
+def has_sites(driver: Driver, rules: Sequence[Rule]) -> bool:
+    """Whether the pattern of any of these choice rules matches in the driver's model."""
+    sites: list[Site] = []
+    driver.run_rules(rules, sites.append)
+    return bool(sites)
 
 
 def apply_pass(driver: Driver, rules: list[Rule], chosen: Mapping[str, str]) -> None:

@@ -146,3 +146,20 @@ def test_every_option_has_a_flag_and_every_flag_a_keyword():
     flags = {flag.name for flag in main.commands["optimize"].params if flag.expose_value}
     assert keywords - flags == {"model", "output", "options", "profile", "progress"}
     assert flags - keywords == {"source", "destination", "as_json", "quiet", "verbose"}
+
+
+def test_each_of_several_shapes_is_in_every_view():
+    shapes = ("--shape=x:1,2,6,6", "--shape=x:8,2,6,6")
+    reports = ("--report=r.json", "--report=r.md", "--report=r.html")
+    result = command("optimize", "in.onnx", "out.onnx", *shapes, "--threads=1", "--tune=0", *reports)
+    workload = strict_json(Path("r.json").read_text())["workload"]
+    assert [(each["timing"]["shapes"]["x"][0], each["share"]) for each in workload] == [(8, 0.5), (1, 0.5)]
+    for view in (result.stdout, Path("r.md").read_text(), Path("r.html").read_text()):
+        assert "size 2" in view and "x:8,2,6,6" in view and "x:1,2,6,6" in view
+
+
+def test_shapes_of_several_inputs_pair_up():
+    options = Options(shapes={"a": [(1,), (2,)], "b": [(3,), (4,)], "c": (5,), "scalar": ()})
+    assert options.sizes[1] == {"a": (2,), "b": (4,), "c": (5,), "scalar": ()}
+    with pytest.raises(onnxopt.BadInput, match="gives 2 shapes for 'a' and 3 for another input"):
+        _ = Options(shapes={"a": [(1,), (2,)], "b": [(3,), (4,), (5,)]}).sizes

@@ -64,6 +64,13 @@ def test_a_choice_that_loses_at_another_size_is_kept_behind_a_guard(loses, bound
     assert takes_tuned_branch(proto, inside) and not takes_tuned_branch(proto, outside)
 
 
+def test_an_input_of_unknown_rank_still_takes_any_rank():
+    text = "(float[] x) => (float[] y) { y = Relu(x) }"
+    proto, report = tuned(lambda shape: shape[-1] > 100, text, shapes={"x": (1, 64)}, verify=False)
+    assert report.tuning.guard.sizes == [SizeBound("x", [1], None, 128)]
+    assert [takes_tuned_branch(proto, shape) for shape in [(1, 64), (1, 200), (5,)]] == [True, False, True]
+
+
 def test_a_guard_is_not_worth_a_small_gain():
     def seconds_of(content, feed, _):
         return 0.001 * (1 if b"Max" not in content else 0.965 if len(next(iter(feed.values()))) == 1 else 2)

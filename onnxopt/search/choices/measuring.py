@@ -44,7 +44,7 @@ _RACE_SHARE = 0.3
 
 
 @dataclass(frozen=True)
-class _Form:
+class _CutOutForm:
     """A candidate's nodes or one of its variants, cut out of the model."""
 
     # One for each sample. If it has blocked edges, as many follow in which it stands between Convs.
@@ -163,7 +163,7 @@ class CandidateTimer:
             forms[best].replaces_weights,
         )
 
-    def _form(self, candidate: Candidate, proposal: Proposal | None) -> _Form:
+    def _form(self, candidate: Candidate, proposal: Proposal | None) -> _CutOutForm:
         """The proposal's nodes, or with None the candidate's own."""
         nodes, results = candidate.nodes, candidate.results
         if proposal is not None:
@@ -174,11 +174,11 @@ class CandidateTimer:
         if edges := candidate.blocked_edges:
             entrants += cut_out(lambda cut: add_neighbours(cut, candidate.results, edges))
         if proposal is None:
-            return _Form(entrants)
+            return _CutOutForm(entrants)
         replaces_weights = any((size(value) or 0) > SMALL for value in proposal.removed.constants)
-        return _Form(entrants, _added_bytes(proposal), replaces_weights)
+        return _CutOutForm(entrants, _added_bytes(proposal), replaces_weights)
 
-    def _race(self, forms: dict[str, _Form], seconds: float) -> dict[str, list[RegionTime]]:
+    def _race(self, forms: dict[str, _CutOutForm], seconds: float) -> dict[str, list[RegionTime]]:
         """The time of each form's entrants."""
         entrants = [entrant for form in forms.values() for entrant in form.entrants]
         seconds = min(seconds, _SECONDS_PER_ENTRANT * len(entrants))
@@ -209,7 +209,7 @@ def _signature(node: Node, sample: GraphSample) -> Hashable:
     return kind(node), attributes, sample.weight, *map(sample.shape, given_inputs(node))
 
 
-def _runs(form: _Form, sample: GraphSample) -> bool:
+def _runs(form: _CutOutForm, sample: GraphSample) -> bool:
     runtime = sample.trace.runtime
     return all(runtime.failure(model, [feed], optimized=True) is None for model, feed in form.entrants)
 

@@ -15,15 +15,15 @@ from onnxopt.runtime.process import Feed, RunFailed, Runnable
 from onnxopt.runtime.timer import usable_cores
 from onnxopt.runtime.timing import NOISE, Race, outcome
 from onnxopt.search.choices.candidates import Candidate, best_variants
-from onnxopt.search.choices.contenders import Contenders
 from onnxopt.search.choices.guarding import find_fallback, least_gain_behind_guard, peak_limits
 from onnxopt.search.choices.measuring import CandidateTimer
+from onnxopt.search.choices.models import TunedModels
 from onnxopt.search.choices.samples import GraphSamples
 from onnxopt.search.choices.selection import BOLD, CAREFUL, LIKELY, Assumptions, promising, without_rivals
 from onnxopt.search.deadline import Deadline
 from onnxopt.search.guard.envelope import Guard
 from onnxopt.search.guard.probing import LOSS, SizeProbe
-from onnxopt.search.passes import apply_pass, passes
+from onnxopt.search.passes import apply_pass, has_sites, passes
 from onnxopt.search.plan import Decision, Plan, TuningConditions
 
 # By when, as a share of the time, nothing new is started. Threads, other sizes and memory are tried after.
@@ -49,7 +49,7 @@ class ChoiceSearch:
     def __init__(self, job: Job, driver: Driver, deadline: Deadline, cut: Callable[[Feed], Feed]) -> None:
         self._job, self._model, self._deadline, self._cut = job, driver.model, deadline, cut
         self._feeds = [(cut(size.feed), size.share) for size in job.workload.sizes]
-        self._contenders = Contenders(job, driver, self._feeds)
+        self._models = TunedModels(job, driver, self._feeds)
         self._candidates: list[Candidate] = []
         self._kept: list[Candidate] = []
         # What would be kept on other assumptions.
@@ -98,10 +98,8 @@ class ChoiceSearch:
         )
 
     def _race(self, sets: Sequence[Sequence[Candidate]], threads: int | None = None) -> Race:
-        models = list(map(self._contenders.with_choices, sets))
-        return self._contenders.race(
-            models, self._deadline.first(0 if threads else _LEAVE_OUT_SHARE), threads
-        )
+        models = list(map(self._models.with_choices, sets))
+        return self._models.race(models, self._deadline.first(0 if threads else _LEAVE_OUT_SHARE), threads)
 
     def _drop(self, candidates: Sequence[Candidate], reason: str) -> None:
         self._reasons.update({each.id: reason for each in candidates})
@@ -112,15 +110,16 @@ class ChoiceSearch:
 
     def _time_candidates(self) -> None:
         """Pass by pass, time the candidates and apply the promising ones to a copy."""
-        job, driver = self._job, self._contenders.variants.copy()
+        job, driver = self._job, self._models.variants.copy()
         timer = CandidateTimer(driver, GraphSamples(job.runtime, driver.model, self._feeds), job.timer)
         all_passes = list(passes(driver))
+        # The time of the last passes goes to the others if no node of the model is theirs.
+        last_end = max((end for rules, end in all_passes if has_sites(driver, rules)), default=1.0)
         for number, (rules, end) in enumerate(all_passes, start=1):
             job.progress(f"Tuning: timing the candidates, pass {number} of {len(all_passes)}")
             found = timer.candidates(rules)
-            timer.measure(
-                found, self._deadline.first(_CANDIDATES_SHARE * end).rest(at_least=_LEAST_PASS_SHARE)
-            )
+            until_end = self._deadline.first(_CANDIDATES_SHARE * min(end / last_end, 1))
+            timer.measure(found, until_end.rest(at_least=_LEAST_PASS_SHARE))
             self._candidates += found
             if job.options.low_memory:
                 self._drop(
@@ -135,14 +134,14 @@ class ChoiceSearch:
                 others += promising(eligible, assumptions)
             started = job.timer.now()
             apply_pass(driver, rules, best_variants(kept))
-            self._contenders.build_seconds += job.timer.now() - started
+            self._models.build_seconds += job.timer.now() - started
         self._total_work = max(timer.total_work, 1.0)
         if self._kept:
-            self._contenders.adopt(self._kept, driver)
+            self._models.adopt(self._kept, driver)
 
     def _has_time_to_build(self, share: float) -> bool:
         """Whether another set of choices can be built and loaded, which takes about as long again."""
-        return self._deadline.first(share).seconds_left >= 2 * self._contenders.build_seconds
+        return self._deadline.first(share).seconds_left >= 2 * self._models.build_seconds
 
     def _confirm(self) -> None:
         """Race the likeliest set of choices, and a bolder and a more careful one, against none at all."""
@@ -150,7 +149,7 @@ class ChoiceSearch:
         for others in self._alternatives.values():
             is_new = all(self._work_at_stake(set(others) ^ set(each)) > _LEAST_STAKE for each in sets)
             if is_new and (len(sets) == 1 or self._has_time_to_build(_CONFIRM_SHARE)):
-                self._contenders.with_choices(others)
+                self._models.with_choices(others)
                 sets.append(others)
         if len(sets) == 1:
             return
@@ -193,27 +192,27 @@ class ChoiceSearch:
 
     def _fit_guard(self) -> None:
         """Guard the choices that need it, or drop them if the guard takes all that they gain."""
-        job, contenders, sizes = self._job, self._contenders, Sizes(self._model)
+        job, models, sizes = self._job, self._models, Sizes(self._model)
         feeds, seconds = [feed for feed, _ in self._feeds], _SHARE_PER_SIZE * self._deadline.seconds
         probe = SizeProbe(
-            job.timer, contenders.with_choices([]), sizes, feeds, self._cut, seconds_per_size=seconds
+            job.timer, models.with_choices([]), sizes, feeds, self._cut, seconds_per_size=seconds
         )
         samples = [job.reference.feed_of(trial) for trial in job.reference.trials if trial.is_real]
         spreading = [each for each in self._kept if each.site.rule.spreads]
         peaks = peak_limits(self._model, sizes, samples) if spreading else {}
         safe = [each for each in self._kept if not (peaks and each in spreading)]
-        tuned = contenders.with_choices(self._kept)
+        tuned = models.with_choices(self._kept)
         fallback = find_fallback(
             safe,
-            lambda choices: probe.loses(contenders.with_choices(choices), beside=[tuned]),
+            lambda choices: probe.loses(models.with_choices(choices), beside=[tuned]),
             self._deadline,
         )
         if not (behind_guard := [each for each in self._kept if each not in fallback]):
             return
-        plain = contenders.with_choices(fallback)
+        plain = models.with_choices(fallback)
 
         def gains(model: Runnable) -> bool:
-            speedup = contenders.race([plain, model], self._deadline).speedup(1).median
+            speedup = models.race([plain, model], self._deadline).speedup(1).median
             return speedup >= least_gain_behind_guard(self._model, tests_peaks=bool(peaks))
 
         if not gains(tuned):
@@ -226,9 +225,9 @@ class ChoiceSearch:
     def _whole_model(self) -> Runnable | None:
         """The model with the kept choices and their guard. If none can be put in, those choices go."""
         if self._guard is None:
-            return self._contenders.with_choices(self._kept)
+            return self._models.with_choices(self._kept)
         if self._guarded is None:
-            self._guarded = self._contenders.guarded(self._kept, self._guard)
+            self._guarded = self._models.guarded(self._kept, self._guard)
         if self._guarded is None:
             behind_guard = [each for each in self._kept if each.id in self._guard.choices]
             self._drop(behind_guard, "it needs a guard, and its nodes cannot move into a branch")

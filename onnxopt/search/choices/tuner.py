@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 from onnxopt.graph.model import Model
 from onnxopt.graph.values import name_of
 from onnxopt.job import Job
+from onnxopt.rewrite import Stage
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.journal import Finding
-from onnxopt.rewrite.site import Site
 from onnxopt.runtime.process import Feed
 from onnxopt.search.choices.candidates import UNTIMED
 from onnxopt.search.choices.search import ChoiceSearch
 from onnxopt.search.deadline import Deadline
 from onnxopt.search.guard import branching
 from onnxopt.search.guard.envelope import Guard
-from onnxopt.search.passes import apply_choices, fuse, passes
+from onnxopt.search.passes import apply_choices, fuse, has_sites
 from onnxopt.search.plan import Decision, Plan, chosen_variants
 from onnxopt.search.variants import VariantBuilder
 
@@ -60,11 +60,13 @@ class Tuner:
         """The decisions, which the first call makes for the driver's model. The model is left as it is."""
         if self.decisions is None:
             self.decisions = []
-            if self._job.options.timing_decides and _has_choices(driver) and self._job.reference.trials:
-                plan = ChoiceSearch(self._job, driver, deadline, self._cut).run()
+            job, rules = self._job, driver.rules_of(Stage.CHOICE)
+            # If no rule matches, the model need not be run.
+            if job.options.timing_decides and has_sites(driver, rules) and job.reference.trials:
+                plan = ChoiceSearch(job, driver, deadline, self._cut).run()
                 self.decisions, self._guard, self.conditions = plan.decisions, plan.guard, plan.tuned_for
                 self.seconds = deadline.clock() - deadline.start
-                self._job.progress("Rewriting")
+                job.progress("Rewriting")
         return self.decisions
 
     def choose(self, driver: Driver) -> Choices:
@@ -102,13 +104,6 @@ class Tuner:
             return guard if branching.add_guard(driver, guard, plain_model, common_names) else None
 
         return Choices(done, add_guard)
-
-
-def _has_choices(driver: Driver) -> bool:
-    """Whether any choice rule matches. If none does, the model need not be run."""
-    sites: list[Site] = []
-    driver.run_rules([rule for rules, _ in passes(driver) for rule in rules], sites.append)
-    return bool(sites)
 
 
 def _carry_out(decisions: list[Decision], driver: Driver) -> list[Decision]:

@@ -11,16 +11,18 @@ from onnx_ir import Graph, Node, Value
 from onnxopt.analysis.nesting import if_else, obstacle_to_nesting, recomputed
 from onnxopt.graph.model import Model, defined_in
 from onnxopt.graph.nodes import kind, reads, upstream
-from onnxopt.graph.values import is_constant, name_of
+from onnxopt.graph.values import is_constant, is_float, is_tensor, name_of, rank
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, rule
 from onnxopt.rewrite.driver import Driver
 from onnxopt.search.guard.condition import is_inside_envelope
-from onnxopt.search.guard.difference import difference
-from onnxopt.search.guard.envelope import Guard
+from onnxopt.search.guard.difference import differing_part
+from onnxopt.search.guard.envelope import Guard, SizeBound
 from onnxopt.search.guard.weights import SharedWeights
 
 RULE = "guard"
 ID = f"{RULE}@graph"
+# Of an input whose rank is not declared.
+_MOST_AXES = 32
 # Starts the doc string of a guard's If, by which the check finds it.
 _DESCRIPTION = "onnxopt tuned the first branch for inputs with "
 
@@ -50,7 +52,7 @@ def _branched(g: Builder, guard: Guard, plain: Graph, common_names: Collection[s
     if not _fits_inputs(guard, g.model):
         return Declined("its envelope does not fit the model's inputs")
     weights = SharedWeights(g)
-    differing = difference(g.graph, plain, common_names, weights)
+    differing = differing_part(g.graph, plain, common_names, weights)
     if not differing.results:
         return Declined("the choices change nothing")
     tuned_values, plain_values = ({name_of(v): v for v in defined_in(graph)} for graph in (g.graph, plain))
@@ -85,12 +87,16 @@ def _branched(g: Builder, guard: Guard, plain: Graph, common_names: Collection[s
 
 def _fits_inputs(guard: Guard, model: Model) -> bool:
     """Whether the guard tests anything, and only what the model has. One from a stored plan may not."""
-    ranks = {name_of(value): value.shape and len(value.shape) for value in model.required_inputs}
-    for bound in guard.sizes:
-        is_known = bound.input in ranks and (bound.least, bound.most) != (None, None)
-        if not (is_known and bound.axes and all(0 <= a < (ranks[bound.input] or a + 1) for a in bound.axes)):
+    tensors = {name_of(value): value for value in model.required_inputs if is_tensor(value)}
+
+    def fits(bound: SizeBound) -> bool:
+        if bound.input not in tensors or not bound.axes or (bound.least, bound.most) == (None, None):
             return False
-    return bool(guard.sizes or guard.peaks) and guard.peaks.keys() <= ranks.keys()
+        count = rank(tensors[bound.input])
+        return set(bound.axes) <= set(range(_MOST_AXES if count is None else count))
+
+    has_peaks = all(name in tensors and is_float(tensors[name]) for name in guard.peaks)
+    return bool(guard.sizes or guard.peaks) and has_peaks and all(map(fits, guard.sizes))
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 from onnx_ir import Value
 
 from onnxopt.analysis.nesting import if_else
-from onnxopt.graph.values import FLOAT, name_of, size
+from onnxopt.graph.values import FLOAT, name_of, rank, size
 from onnxopt.rewrite import Builder
 from onnxopt.search.guard.envelope import Guard
 
@@ -37,6 +37,10 @@ def _size_tests(g: Builder, guard: Guard, inputs: dict[str, Value]) -> Iterator[
     """Sizes are compared as floats, which every opset can do."""
     names = dict.fromkeys(bound.input for bound in guard.sizes)
     shapes = {name: _as_float(g, g.op("Shape", inputs[name])) for name in names}
+    for name in (each for each in names if rank(inputs[each]) is None):
+        # An input of any rank may come, so the axes that it lacks count as 1.
+        count = 1 + max(axis for bound in guard.sizes for axis in bound.axes)
+        shapes[name] = g.op("Concat", shapes[name], np.ones(count, np.float32), axis=0)
     for bound in guard.sizes:
         dims = [g.op("Gather", shapes[bound.input], axis) for axis in bound.axes]
         extent = functools.reduce(lambda a, b: g.op("Mul", a, b), dims)

@@ -15,7 +15,7 @@ from onnxopt.search.guard.weights import SharedWeights
 
 
 @dataclass(frozen=True)
-class Difference:
+class DifferingPart:
     """The nodes of the tuned graph that must go into a branch, producers first, and their results."""
 
     nodes: list[Node]
@@ -24,9 +24,9 @@ class Difference:
     shared_start: set[Node]
 
 
-def difference(
+def differing_part(
     tuned: Graph, plain: Graph, common_names: Collection[str], weights: SharedWeights
-) -> Difference:
+) -> DifferingPart:
     """Where two graphs that were rewritten from a common one differ.
 
     `common_names` are those of that graph's values. Only a value that has kept such a name is sure to mean
@@ -62,7 +62,7 @@ def difference(
     nodes = [node for node in tuned if node in inside]
     read_after = {value for node in tuned if node not in inside for value in reads(node)}
     leaving = [value for node in nodes for value in node.outputs if is_pinned(value) or value in read_after]
-    return Difference(nodes, leaving, start.intersection(plain))
+    return DifferingPart(nodes, leaving, start.intersection(plain))
 
 
 def _result_names(node: Node) -> Sequence[str | None]:

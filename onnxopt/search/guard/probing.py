@@ -11,7 +11,7 @@ from onnxopt.inputs.sizes import Sizes
 from onnxopt.runtime.process import Feed, RunFailed, Runnable
 from onnxopt.runtime.timer import Timer
 from onnxopt.search.guard.envelope import SizeBound
-from onnxopt.search.guard.sweeps import Sweep, sweep_to, sweeps
+from onnxopt.search.guard.series import SizeSeries, series_to, size_series
 
 # A speed-up below the first is worth a guard. Once there is a guard, one below the second sets a limit.
 LOSS, _SLIGHT_LOSS = 0.975, 0.99
@@ -29,8 +29,8 @@ _LEAST_REACH, _MOST_REACH = 0.15, 0.5
 
 
 @dataclass
-class _Step:
-    """One size of a sweep."""
+class _TimedSize:
+    """One size of a series."""
 
     feed: Feed
     extent: int
@@ -42,7 +42,7 @@ class _Step:
 
 
 class SizeProbe:
-    """Races models against the plain one along sweeps of sizes, each model once at each size.
+    """Races models against the plain one along series of sizes, each model once at each size.
 
     `feeds` are the workload's, the main one first, and `cut` makes of an input what the models are given.
     """
@@ -58,21 +58,21 @@ class SizeProbe:
         seconds_per_size: float,
     ) -> None:
         self._timer, self._plain, self._cut, self._seconds_per_size = timer, plain, cut, seconds_per_size
-        self._main = _Step(feeds[0], 0)
+        self._main = _TimedSize(feeds[0], 0)
         self._shapes = shapes_of(feeds[0])
-        to_workload = (sweep_to(self._shapes, feed) for feed in feeds[1:])
-        self._sweeps = [*filter(None, to_workload), *sweeps(sizes, feeds[0])]
+        to_workload = (series_to(self._shapes, feed) for feed in feeds[1:])
+        self._all_series = [*filter(None, to_workload), *size_series(sizes, feeds[0])]
         self._milliseconds = self._plain_milliseconds(feeds[0])
         # By the step's number. None stands for a size that the model does not take.
-        self._steps: dict[tuple[Sweep, int], _Step | None] = {}
+        self._steps: dict[tuple[SizeSeries, int], _TimedSize | None] = {}
 
     def loses(self, model: Runnable, beside: Sequence[Runnable] = ()) -> bool:
         """Whether the model loses to the plain one at an ordinary size. Those `beside` are timed too."""
-        for sweep in self._sweeps:
-            steps = self._walk(sweep, sweep.ordinary_steps, [self._plain, model, *beside])
+        for series in self._all_series:
+            steps = self._walk(series, series.ordinary_steps, [self._plain, model, *beside])
             if any((step.speedup(model, over=self._plain) or 1) < LOSS for step in steps):
                 # The next model is likeliest to lose here too.
-                self._sweeps.sort(key=lambda each: each is not sweep)
+                self._all_series.sort(key=lambda each: each is not series)
                 return True
         return False
 
@@ -81,21 +81,21 @@ class SizeProbe:
         self._time(self._main, [fallback, tuned])
         found: dict[tuple[str, tuple[int, ...]], SizeBound] = {}
         winners = [self._shapes]
-        for sweep in self._sweeps:
-            if (limit := self._limit(sweep, tuned, fallback)) is not None:
-                key = sweep.along.input, tuple(sweep.along.axes)
-                found[key] = _narrowed(found.get(key, sweep.along), limit, grows=sweep.grows)
-            elif sweep.is_of_workload and (step := self._steps.get((sweep, 0))) is not None:
+        for series in self._all_series:
+            if (limit := self._limit(series, tuned, fallback)) is not None:
+                key = series.along.input, tuple(series.along.axes)
+                found[key] = _narrowed(found.get(key, series.along), limit, grows=series.grows)
+            elif series.is_of_workload and (step := self._steps.get((series, 0))) is not None:
                 winners.append(shapes_of(step.feed))
         return [_widened(bound, [bound.extent(shapes) for shapes in winners]) for bound in found.values()]
 
-    def _limit(self, sweep: Sweep, tuned: Runnable, fallback: Runnable) -> float | None:
-        """The extent along the sweep at which `tuned` stops being the faster, or None if it does not."""
-        extent, gains = sweep.along.extent(self._shapes), [self._main.speedup(tuned, over=fallback) or 1.0]
-        for step in self._walk(sweep, len(sweep.steps), [fallback, tuned]):
+    def _limit(self, series: SizeSeries, tuned: Runnable, fallback: Runnable) -> float | None:
+        """The extent along the series at which `tuned` stops being the faster, or None if it does not."""
+        extent, gains = series.along.extent(self._shapes), [self._main.speedup(tuned, over=fallback) or 1.0]
+        for step in self._walk(series, len(series.steps), [fallback, tuned]):
             speedup = step.speedup(tuned, over=fallback)
             # An extreme that is too slow to time is admitted if the gain has held up so far.
-            is_extreme = len(gains) > max(sweep.ordinary_steps, 1)
+            is_extreme = len(gains) > max(series.ordinary_steps, 1)
             if speedup is None and is_extreme and gains[-1] ** 3 / gains[-2] ** 2 > _CLEAR_GAIN:
                 return None
             if speedup is None or speedup < _SLIGHT_LOSS:
@@ -104,36 +104,38 @@ class SizeProbe:
             gains.append(speedup)
         return None
 
-    def _walk(self, sweep: Sweep, count: int, models: Sequence[Runnable]) -> Iterator[_Step]:
-        """The first steps of a sweep that the model takes, with the times of those that are quick enough."""
-        last = sweep.along.extent(self._shapes)
-        for number in range(min(count, len(sweep.steps))):
-            key = sweep, number
+    def _walk(self, series: SizeSeries, count: int, models: Sequence[Runnable]) -> Iterator[_TimedSize]:
+        """The first steps of a series that the model takes, with the times of those that are quick enough."""
+        last = series.along.extent(self._shapes)
+        for number in range(min(count, len(series.steps))):
+            key = series, number
             # A step that was too slow for more models may be quick enough for these.
             if key not in self._steps or ((known := self._steps[key]) is not None and not known.speeds):
-                self._steps[key] = self._find_step(sweep, number, last, models)
+                self._steps[key] = self._find_step(series, number, last, models)
             if (step := self._steps[key]) is not None:
                 if step.speeds:
                     self._time(step, models)
                 last = step.extent
                 yield step
 
-    def _find_step(self, sweep: Sweep, number: int, last: int, models: Sequence[Runnable]) -> _Step | None:
+    def _find_step(
+        self, series: SizeSeries, number: int, last: int, models: Sequence[Runnable]
+    ) -> _TimedSize | None:
         """The first of the step's inputs that lies beyond the last extent, and that the model takes."""
         seconds_at_start = _LEAST_RUNS * len(set(models)) * self._milliseconds / 1000
-        start = max(sweep.along.extent(self._shapes), 1)
-        for whole in sweep.steps[number]():
-            feed = whole if sweep.is_of_workload else self._cut(whole)
-            step = _Step(feed, sweep.along.extent(shapes_of(feed)))
-            if step.extent == last or (step.extent > last) != sweep.grows:
+        start = max(series.along.extent(self._shapes), 1)
+        for whole in series.steps[number]():
+            feed = whole if series.is_of_workload else self._cut(whole)
+            step = _TimedSize(feed, series.along.extent(shapes_of(feed)))
+            if step.extent == last or (step.extent > last) != series.grows:
                 continue
-            growth = step.extent / start if sweep.grows else _elements(feed) / _elements(self._main.feed)
+            growth = step.extent / start if series.grows else _elements(feed) / _elements(self._main.feed)
             is_slow = seconds_at_start * growth > self._seconds_per_size
-            if (is_slow and not sweep.is_of_workload) or self._accepts(step, models):
+            if (is_slow and not series.is_of_workload) or self._accepts(step, models):
                 return step
         return None
 
-    def _accepts(self, step: _Step, models: Sequence[Runnable]) -> bool:
+    def _accepts(self, step: _TimedSize, models: Sequence[Runnable]) -> bool:
         """Whether the plain model takes the step's input. Raises RunFailed if only another does not."""
         try:
             self._time(step, models)
@@ -148,7 +150,7 @@ class SizeProbe:
     def _plain_milliseconds(self, feed: Feed) -> float:
         return self._timer.race([(self._plain, feed)], seconds=0, rounds=(1, 1)).milliseconds(0).median
 
-    def _time(self, step: _Step, models: Sequence[Runnable]) -> None:
+    def _time(self, step: _TimedSize, models: Sequence[Runnable]) -> None:
         """Race the models that have no speed at this step against one that has, or else against the first."""
         anchor = next(iter(step.speeds), models[0])
         if untimed := [each for each in dict.fromkeys(models) if each != anchor and each not in step.speeds]:

@@ -22,7 +22,7 @@ _STRIDE = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Sweep:
+class SizeSeries:
     """Inputs that grow, or shrink, step by step along some axes."""
 
     # The axes, with no limits yet.
@@ -36,23 +36,23 @@ class Sweep:
     is_of_workload: bool = False
 
 
-def sweeps(sizes: Sizes, feed: Feed) -> Iterator[Sweep]:
-    """Sweeps of the batch, the area or length, a decoder's cache and each side of an image, both ways."""
+def size_series(sizes: Sizes, feed: Feed) -> Iterator[SizeSeries]:
+    """Series of the batch, the area or length, a decoder's cache and each side of an image, both ways."""
     base = shapes_of(feed)
     current, axes = sizes.axes.sizes_in(base), sizes.axes
 
-    def sweep(along: Sequence[Axis], grows: bool, steps: Sequence[Assignment], ordinary: int) -> Sweep:
+    def series(along: Sequence[Axis], grows: bool, steps: Sequence[Assignment], ordinary: int) -> SizeSeries:
         def feeds_at(wanted: Assignment) -> Callable[[], Iterable[Feed]]:
             return lambda: (resized(feed, shapes) for shapes in _near(sizes, base, wanted))
 
         bound = SizeBound(along[0].input, [axis.index for axis in along])
-        return Sweep(bound, grows, list(map(feeds_at, steps)), ordinary)
+        return SizeSeries(bound, grows, list(map(feeds_at, steps)), ordinary)
 
     if batch := [axis for axis in axes.batch if axis in current][:1]:
         rows = current[batch[0]]
         larger, smaller = [n for n in _BATCHES if n > rows][:2], [n for n in _BATCHES[::-1] if n < rows]
-        yield sweep(batch, True, [{batch[0]: n} for n in larger], ordinary=2)
-        yield sweep(batch, False, [{batch[0]: n} for n in smaller], ordinary=len(smaller))
+        yield series(batch, True, [{batch[0]: n} for n in larger], ordinary=2)
+        yield series(batch, False, [{batch[0]: n} for n in smaller], ordinary=len(smaller))
     free = [axis for axis in axes.tokens or axes.free if axis in current]
     extent = [axis for axis in free if axis.input == free[0].input]
     for along in filter(None, (extent, [axis for axis in axes.cache if axis in current][:1])):
@@ -63,24 +63,24 @@ def sweeps(sizes: Sizes, feed: Feed) -> Iterator[Sweep]:
         side = _STEP ** (1 / len(along))
         for grows, count, factor in ((True, _STEPS_UP, side), (False, _STEPS_DOWN, 1 / side)):
             steps = [{a: _scaled(current[a], factor**step) for a in moving} for step in range(1, count + 1)]
-            yield sweep(along, grows, steps, ordinary=1)
+            yield series(along, grows, steps, ordinary=1)
     for thin in extent if len(extent) > 1 else ():
         # The area stays, so that only the side can be to blame.
         long = next(axis for axis in extent if axis != thin)
         sides = [_scaled(current[thin], factor) for factor in _THINNINGS]
         steps = [{thin: side, long: _scaled(current[long], current[thin] / side)} for side in sides]
-        yield sweep([thin], False, steps, ordinary=0)
+        yield series([thin], False, steps, ordinary=0)
 
 
-def sweep_to(base: Shapes, feed: Feed) -> Sweep | None:
-    """The sweep whose one step is this input. It runs along the dims of the first input that differ much."""
+def series_to(base: Shapes, feed: Feed) -> SizeSeries | None:
+    """The series whose one step is this input. It runs along the dims of the first input that differ much."""
     for name, shape in shapes_of(feed).items():
         pairs = enumerate(zip(shape, base.get(name, ()), strict=False))
         ratios = {axis: (new or 0.5) / (old or 0.5) for axis, (new, old) in pairs if new != old}
         change = max(ratios.values(), key=lambda ratio: abs(math.log(ratio)), default=1.0)
         if max(change, 1 / change) > 1.25:
             axes = [axis for axis, ratio in ratios.items() if (ratio > 1) == (change > 1)]
-            return Sweep(
+            return SizeSeries(
                 SizeBound(name, axes), change > 1, [lambda: [feed]], ordinary_steps=1, is_of_workload=True
             )
     return None

@@ -25,7 +25,7 @@ _LEAST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 3, 15, 60
 _SECONDS_PER_MODEL, _MOST_SECONDS_PER_MODEL = 0.3, 0.7
 
 
-class Contenders:
+class TunedModels:
     """Builds the model with each set of choices once. The inputs come with their shares of the runs."""
 
     def __init__(self, job: Job, driver: Driver, feeds: Sequence[tuple[Feed, float]]) -> None:
