@@ -1,9 +1,14 @@
+import itertools
+import math
+import random
+
 import numpy as np
 import pytest
 from onnx import helper
 
 from onnxopt.analysis.rearrangement import moves_one_axis
-from tests.kit import check, weights
+from tests.equivalence.properties import EFFORT
+from tests.kit import assert_same, check, feed_for, model, rewrite, run, weights
 
 ORT = {"target": "ort-cpu"}
 ANY_BATCH = ({"N": 1}, {"N": 3}, {"N": 0})
@@ -116,3 +121,33 @@ def test_a_masked_softmax_over_a_middle_axis_keeps_its_zeros():
     mask = np.array([[0], [-np.inf], [0]], np.float32)
     text = "(float[N,3,4] x) => (float[N,3,4] y) { m = Add(x, mask)  y = Softmax<axis=1>(m) }"
     check(text, choose={"softmax_in_place": "by slices"}, mask=mask)
+
+
+def random_chain(rng):
+    """Reshapes and Transposes in turn, on the factors of [N, 4, 6, S, 8], with targets that are computed."""
+    axes = [["N"], [2, 2], [2, 3], ["S"], [8]]
+    nodes, constants = ["shape = Shape(v0)  N = Gather(shape, first)  S = Gather(shape, fourth)"], {}
+    for step in range(0, 2 * rng.randint(1, 3), 2):
+        factors = [factor for axis in axes for factor in axis]
+        edges = [0, *sorted(rng.sample(range(1, len(factors)), rng.randint(1, 5))), len(factors)]
+        axes = [factors[start:end] for start, end in itertools.pairwise(edges)]
+        for at, axis in enumerate(axes):
+            constants[f"c{step}_{at}"] = [math.prod(each for each in axis if isinstance(each, int))]
+            n, s = (name if name in axis else "one" for name in "NS")
+            nodes.append(f"m{step}_{at} = Mul({n}, {s})  d{step}_{at} = Mul(m{step}_{at}, c{step}_{at})")
+        perm = rng.sample(range(len(axes)), len(axes))
+        nodes.append(f"""t{step} = Concat<axis=0>({", ".join(f"d{step}_{at}" for at in range(len(axes)))})
+            v{step + 1} = Reshape<allowzero=1>(v{step}, t{step})  v{step + 2} = Transpose<perm={perm}>(v{step + 1})""")
+        axes = [axes[axis] for axis in perm]
+    text = (
+        f"(float[N,4,6,S,8] v0) => (float[{','.join('?' * len(axes))}] v{step + 2}) {{ {' '.join(nodes)} }}"
+    )
+    return model(text, first=[0], fourth=[3], one=[1], **constants)
+
+
+@pytest.mark.parametrize("seed", range(4 * EFFORT))
+def test_random_chains_of_views(seed):
+    before = random_chain(random.Random(seed))
+    after = rewrite(before, **ORT).proto
+    for feed in (feed_for(before, {"N": n, "S": s}) for n, s in ((1, 1), (3, 5), (0, 2), (2, 0))):
+        assert_same(run(before, feed), run(after, feed))
