@@ -45,7 +45,7 @@ ORDER = {
     ),
     "fusion": ("pad", "scale_and_shift"),
     "hoisting": ("hoist",),
-    "layout": ("shuffles", "transposes", "rearranging", "softmax"),
+    "layout": ("shuffles", "transposes", "rearranging", "gathering", "softmax"),
     "matmul": ("compose", "einsum", "gemm", "packed", "pointwise", "scales"),
     "pruning": ("zeros",),
     "quantized": ("pad", "redundant"),

@@ -90,6 +90,42 @@ def test_without_a_conv_the_transposes_stay():
     assert perms(check(text, options=ORT, image=[0, 4, 3, 4], flat=[0, 4, 12])) == [[0, 2, 1]] * 2
 
 
+GATHER = {"gather_tokens": ""}
+SHIFTED = """(float[{shape}] x) => (float[?,4,?] y) {{
+    a = Slice(x, one, end, rows)  b = Slice(x, zero, one, rows)  c = Concat<axis={axis}>(a, b)
+    d = Slice(c, one, end, columns)  e = Slice(c, zero, one, columns)  f = Concat<axis=2>(d, e)
+    r = Reshape(f, apart)  t = Transpose<perm=[0,1,3,2,4,5]>(r)  y = Reshape(t, windows) }}"""
+
+
+def shifted_windows(shape="N,4,6,8", axis=1):
+    width = int(shape.rpartition(",")[2])
+    dims = {"apart": [0, 2, 2, -1 if "W" in shape else 3, 2, width], "windows": [-1, 4, width]}
+    bounds = {"zero": [0], "one": [1], "end": [2**40], "rows": [axis], "columns": [2]}
+    return model(SHIFTED.format(shape=shape, axis=axis), **dims, **bounds)
+
+
+def test_shifted_windows_are_one_gather():
+    check(shifted_windows(), choose=GATHER, sizes=ANY_BATCH, becomes=["Reshape", "Gather", "Reshape"])
+
+
+@pytest.mark.parametrize("shape", ["N,4,W,8", "N,4,6,2"], ids=["dynamic", "narrow"])
+def test_windows_that_get_no_gather(shape):
+    assert "Gather" not in check(shifted_windows(shape), choose=GATHER, sizes=[{"W": 6}]).ops
+
+
+@pytest.mark.parametrize("axis", [0, 3], ids=["batch", "channels"])
+def test_a_shift_along_another_axis_stays(axis):
+    assert "Concat" in check(shifted_windows(axis=axis), choose=GATHER, sizes=[{"N": 3}]).ops
+
+
+def test_merged_patches_are_one_gather():
+    parts = " ".join(f"p{at} = Slice(x, start{at}, end, axes, steps)" for at in range(4))
+    text = f"(float[N,4,6,8] x) => (float[N,2,3,32] y) {{ {parts}  y = Concat<axis=-1>(p0, p1, p2, p3) }}"
+    starts = {f"start{at}": [at % 2, at // 2] for at in range(4)}
+    after = check(text, choose=GATHER, sizes=ANY_BATCH, end=[9, 9], axes=[1, 2], steps=[2, 2], **starts)
+    assert after.ops == ["Reshape", "Gather", "Reshape"]
+
+
 VARIANTS = pytest.mark.parametrize("variant", ["by reductions", "by slices"])
 
 
