@@ -4,7 +4,7 @@ import pytest
 
 from onnxopt import optimize
 from onnxopt.errors import BadInput
-from tests.kit import CHECKED, assert_same, feed_for, model, rewrite, run, weights
+from tests.kit import CHECKED, assert_same, check, feed_for, model, rewrite, run, weights
 
 RANKER = "(float[N,6,8] u, float[N,8] item) => (float[N,?] y)"
 CONSTANTS = {
@@ -280,3 +280,18 @@ def test_an_input_of_one_row_does_not_pass_for_the_batch():
     proto = build("(float[N,8] u, float[1,8] setting) => (float[N,8] y) { y = Add(u, setting) }")
     with pytest.raises(BadInput, match="--batch-size N"):
         rewrite(proto, broadcast=["u"])
+
+
+@pytest.mark.parametrize(
+    ("width", "axis", "fires"),
+    [(3, 1, True), (3, 0, False), ("W", 1, False)],
+    ids=["rows", "mixed", "dynamic"],
+)
+def test_positions_from_a_mask_of_ones_are_computed_once(width, axis, fires):
+    text = f"""(float[N,{width}] x) => (float[N,{width}] y) {{
+        shape = Shape(x)  ones = ConstantOfShape<value=float[1]{{1}}>(shape)
+        places = CumSum(ones, axis)  angles = Div(places, period)  waves = Sin(angles)  y = Add(x, waves) }}"""
+    sizes = [{"N": 0}, {"N": 1}, {"N": 4}]
+    after = check(text, options={"target": "ort-cpu"}, sizes=sizes, axis=axis, period=3.0)
+    assert ("compute_constants_once" in after.rules) == fires
+    assert ("Sin" in after.ops) != fires

@@ -12,12 +12,12 @@ from onnx_ir import Graph, Node, Value
 
 from onnxopt.analysis.lanes import dims_operand
 from onnxopt.analysis.propagation import rebuild, sources, spans
-from onnxopt.analysis.sizes import SizeUnavailable, known_dims
+from onnxopt.analysis.sizes import SizeUnavailable, known_dims, shape_tensor
 from onnxopt.analysis.subaxis import SubAxis
 from onnxopt.graph.nodes import kind, upstream
-from onnxopt.graph.ops import RESHAPES
+from onnxopt.graph.ops import MOVES, RESHAPES
 from onnxopt.graph.values import constant, is_constant, is_pinned, readers
-from onnxopt.rewrite import WHOLE_GRAPH, Builder, Outcome, Stage, rule
+from onnxopt.rewrite import WHOLE_GRAPH, Builder, Outcome, Patch, Stage, op, rule
 from onnxopt.rules.batch.account import account
 from onnxopt.rules.batch.tiles import Repeated, as_repeated, batch_of, restored
 
@@ -40,9 +40,30 @@ def sink_tile(g: Builder, graph: Graph) -> Outcome:
     if not any(map(shared.is_gain, shared.nodes)):
         g.tell(account(g, nodes))
         return None
-    results = (value for node in shared.nodes for value in node.outputs if value in shared.repeated)
-    needed = [v for v in results if is_pinned(v) or any(reader not in shared.nodes for reader in readers(v))]
-    return g.replace_values({value: shared.whole(value) for value in needed})
+    return shared.patch()
+
+
+@rule(op("ConstantOfShape", name="node"), stage=Stage.RUNTIME)
+def compute_constants_once(g: Builder, node: Node) -> Outcome:
+    """f(ConstantOfShape([N, H, W])) = Tile(f(ConstantOfShape([1, H, W]))), for ops f that work row by row.
+
+    Where only the batch is dynamic, the runtime can then compute f when it loads the model. Position
+    encodings that are made from a mask of ones are such an f.
+    """
+    filled = node.outputs[0]
+    batch, *rest = known_dims(filled) or (1,)
+    if isinstance(batch, int) or not all(isinstance(dim, int) for dim in rest) or not _can_tile(filled):
+        return None
+    shared = _SharedWork(g)
+    one_row = g.op("ConstantOfShape", shape_tensor(g, [1, *rest]), like=node)
+    shared.add_repeated(filled, Repeated(one_row, SubAxis(0, batch)))
+    # A node that reads anything else would not be constant.
+    for later in upstream(g.graph.outputs, lambda each: each.graph is g.graph):
+        data = [value for at, value in enumerate(later.inputs) if value and at != dims_operand(later)]
+        if all(value in shared.repeated or is_constant(value) for value in data):
+            shared.visit(later)
+    work = sum(kind(each) not in MOVES | {"Cast"} for each in shared.nodes)
+    return shared.patch() if work > len(shared.needed()) else None
 
 
 class _SharedWork:
@@ -56,9 +77,21 @@ class _SharedWork:
         self._whole: dict[Value, Value] = {}
         self._spread: dict[tuple[Value, SubAxis], Value | None] = {}
 
+    def add_repeated(self, value: Value, repeated: Repeated) -> None:
+        """Start from a value of the graph whose lanes are known to be alike."""
+        self.repeated[value], self._whole[value] = repeated, value
+
+    def needed(self) -> list[Value]:
+        """The results of the shared nodes that the rest of the graph reads."""
+        results = (value for node in self.nodes for value in node.outputs if value in self.repeated)
+        return [v for v in results if is_pinned(v) or any(reader not in self.nodes for reader in readers(v))]
+
+    def patch(self) -> Patch:
+        return self.g.replace_values({value: self.whole(value) for value in self.needed()})
+
     def visit(self, node: Node) -> None:
         if (seed := as_repeated(self.g, node.outputs[0])) is not None and node.inputs[0] not in self.repeated:
-            self.repeated[node.outputs[0]], self._whole[node.outputs[0]] = seed, node.outputs[0]
+            self.add_repeated(node.outputs[0], seed)
             return
         if seed is not None or not any(value in self.repeated for value in node.inputs):
             return
