@@ -45,7 +45,7 @@ ORDER = {
     ),
     "fusion": ("pad", "scale_and_shift"),
     "hoisting": ("hoist",),
-    "layout": ("shuffles", "transposes", "rearranging", "gathering", "softmax"),
+    "layout": ("shuffles", "transposes", "rearranging", "gathering", "norms", "softmax"),
     "matmul": ("compose", "einsum", "gemm", "packed", "pointwise", "scales"),
     "pruning": ("zeros",),
     "quantized": ("pad", "redundant"),

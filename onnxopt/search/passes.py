@@ -15,6 +15,7 @@ _PASSES = {
     "pad_channels": 0.2,
     _OTHERS: 0.35,
     "linear_layers_with_bias": 0.5,
+    "norm_in_place": 0.55,
     _SPREADING: 0.85,
     "conv_1d_as_2d": 1.0,
 }

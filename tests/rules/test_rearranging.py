@@ -187,3 +187,31 @@ def test_random_chains_of_views(seed):
     after = rewrite(before, **ORT).proto
     for feed in (feed_for(before, {"N": n, "S": s}) for n, s in ((1, 1), (3, 5), (0, 2), (2, 0))):
         assert_same(run(before, feed), run(after, feed))
+
+
+IN_PLACE = {"norm_in_place": ""}
+
+
+def norm_of_channels(there="0,2,3,1", back="0,3,1,2", axis=-1, channels=4, **constants):
+    text = f"""(float[N,{channels},H,4] x) => (float[?,?,?,?] y) {{ a = Transpose<perm=[{there}]>(x)
+        n = LayerNormalization<axis={axis}>(a, scale, shift)  b = Transpose<perm=[{back}]>(n)  y = Neg(b) }}"""
+    return model(text, **{"scale": weights(channels), "shift": weights(channels, seed=1)} | constants)
+
+
+def test_a_norm_over_the_channels_needs_no_transposes():
+    after = check(norm_of_channels(), choose=IN_PLACE, sizes=[*ANY_BATCH, {"H": 0}])
+    assert not {"Transpose", "LayerNormalization"} & set(after.ops)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"there": "0,2,1,3"},
+        {"back": "0,1,3,2"},
+        {"channels": 130},
+        {"axis": 2, "scale": weights(4, 4), "shift": weights(4, 4)},
+    ],
+    ids=["from another layout", "to another layout", "wide", "over two axes"],
+)
+def test_a_norm_that_keeps_its_kernel(settings):
+    assert "LayerNormalization" in check(norm_of_channels(**settings), choose=IN_PLACE).ops
