@@ -37,14 +37,15 @@ class AxisFlow(abc.ABC, Generic[T]):
     """A forward analysis, in which a T tells how a value has the axis. It handles shape arithmetic itself."""
 
     length: Dim
-    # It starts with the inputs that have the axis. Whatever is not here is shared.
+    # It starts with what is known, such as the inputs that have the axis. Whatever is not here is shared.
     facts: dict[Value, T | Axisless]
 
     def run(self, nodes: Iterable[Node]) -> None:
         """Find the facts about the results of the nodes, which come producers first."""
         for node in nodes:
             for output, value in enumerate(node.outputs):
-                self.facts[value] = self.visit(node, output) or Axisless.UNPROVEN
+                if value not in self.facts:
+                    self.facts[value] = self.visit(node, output) or Axisless.UNPROVEN
 
     def visit(self, node: Node, output: int) -> T | Axisless | None:
         given = {self.of(value) for value in reads(node)}

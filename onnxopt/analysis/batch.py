@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.analysis.equal_axes import AxisGroup, InputAxis, specialize
+from onnxopt.analysis.equal_axes import AxisGroup, InputAxis, Specialized, specialize
 from onnxopt.analysis.rows import independent_rows
+from onnxopt.analysis.sizes import known_dims
 from onnxopt.graph.nodes import first_input, kind, nested, operand, reads, upstream
 from onnxopt.graph.ops import COMPUTE_BOUND, CONVOLUTIONS, ELEMENTWISE, MEASURES, POOLS
-from onnxopt.graph.values import name_of, rank
+from onnxopt.graph.values import Dim, name_of, rank
 from onnxopt.rewrite import Builder
 
 # From here on, a network's weights outweigh the activations of one row.
@@ -45,11 +46,7 @@ def prove_batch(g: Builder) -> Batch | None:
     early = _early_values(g.model.graph)
 
     def proof(group: AxisGroup) -> Batch:
-        rows = independent_rows(
-            copy.nodes, {copy.inputs[name]: axis for name, axis in group}, copy.length(group)
-        )
-        whole = {value: found.axis for value, found in rows.items() if found.is_whole_axis}
-        values = {name_of(old): whole[new] for old, new in copy.copies.items() if new in whole}
+        values = _whole_rows(copy, {copy.inputs[name]: axis for name, axis in group}, copy.length(group))
         mask = next((name for name in masks if InputAxis(name, 0) in group), None)
         return Batch(dict(group), copy.groups, values, mask, early.intersection(values))
 
@@ -57,6 +54,32 @@ def prove_batch(g: Builder) -> Batch | None:
     proofs = [(sum(name in each.values for name in layers), each) for each in map(proof, copy.groups)]
     covered, best = max(proofs, key=lambda pair: pair[0], default=(0, None))
     return best if covered else None
+
+
+def extended(g: Builder, batch: Batch) -> Batch:
+    """The proof of an earlier form of the model, with the values that rewrites have made since."""
+    graph, copy = g.model.graph, specialize(g)
+    length = copy.length([InputAxis(*each) for each in batch.inputs.items()])
+    known = {
+        new: axis
+        for old, new in copy.copies.items()
+        if (axis := batch.values.get(name_of(old))) is not None
+        and known_dims(new)[axis : axis + 1] == (length,)
+    }
+    values = batch.values | _whole_rows(copy, known, length)
+    late_names = batch.values.keys() - batch.early - batch.inputs.keys()
+    late = {value for value in copy.copies if value.name in late_names}
+    for node in graph:
+        late.update(() if late.isdisjoint(reads(node)) else node.outputs)
+    early = values.keys() - map(name_of, late) if batch.early else ()
+    return replace(batch, values=values, early=frozenset(early))
+
+
+def _whole_rows(copy: Specialized, known: Mapping[Value, int], length: Dim) -> dict[str, int]:
+    """By name, the values whose independent rows fill an axis, given some of the copy's that do."""
+    rows = independent_rows(copy.nodes, known, length)
+    found = ((old, rows.get(new)) for old, new in copy.copies.items())
+    return {name_of(old): each.axis for old, each in found if each is not None and each.is_whole_axis}
 
 
 def _early_values(graph: Graph) -> frozenset[str]:

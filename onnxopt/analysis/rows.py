@@ -76,7 +76,7 @@ _BROADCAST_BY_ROW = {
 
 
 def independent_rows(nodes: Iterable[Node], inputs: Mapping[Value, int], batch: Dim) -> dict[Value, SubAxis]:
-    """The values that have independent rows, given the axis along which some inputs have `batch` rows.
+    """The values that have independent rows, given the axis along which some values have `batch` rows.
 
     The nodes come producers first. Any other value that they read is taken to be the same for every batch.
     """

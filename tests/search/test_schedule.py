@@ -6,6 +6,7 @@ import pytest
 
 from onnxopt.analysis.nesting import if_else, recomputed
 from onnxopt.graph.nodes import subgraphs
+from onnxopt.graph.protos import graphs
 from onnxopt.report.files import write_report
 from onnxopt.rewrite import WHOLE_GRAPH, Stage, rule
 from onnxopt.rules.schedule.pieces import batch_in_pieces
@@ -135,3 +136,18 @@ def test_a_guard_round_all_layers_leaves_the_runner_up():
     _, report = optimize(shrinking(4), rules=[*rules, note_the_model, guard], timer=timer, **settings)
     assert [each.rule for each in report.rewrites] == ["guard", "batch_in_pieces"]
     assert "early" not in report.tuning.decisions[0].chosen
+
+
+def test_values_that_a_choice_has_renamed_are_proven_again():
+    """Padded channels give most values new names, so the edge of the early layers has to be found anew."""
+
+    def seconds(data, feed, is_region):
+        is_padded = any(16 in tensor.dims for tensor in onnx.ModelProto.FromString(data).graph.initializer)
+        return 0.8 ** data.count(b"\x22\x04Loop") * (0.5 if is_padded else 1) / 1000
+
+    before = shrinking(4, channels=12)
+    settings = {"tune": 30, "shapes": {"t0": (8, 12, 32, 32)}, "only": ["schedule", "pad_channels"]}
+    after, report = optimize(before, timer=FakeTimer(seconds), **settings)
+    assert "pad_channels" in {each.rule for each in report.rewrites} and not report.rollbacks
+    assert "early" in report.tuning.decisions[0].chosen
+    assert sum(node.op_type == "Conv" for graph in graphs(after.graph) for node in graph.node) == 8

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from onnx_ir import DataType, Graph, Node, Value
 
-from onnxopt.analysis.batch import Batch, holds_layers, prove_batch
+from onnxopt.analysis.batch import Batch, extended, holds_layers, prove_batch
 from onnxopt.analysis.equal_axes import are_equal
 from onnxopt.analysis.nesting import for_each, frontier, if_else, obstacle_to_nesting, recomputed
 from onnxopt.analysis.sizes import known_dims
@@ -15,7 +15,7 @@ from onnxopt.graph.nodes import reads, subgraphs, upstream
 from onnxopt.graph.slicing import TO_THE_END
 from onnxopt.graph.values import is_constant, name_of, rank, readers
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, rule
-from onnxopt.rules.schedule.region import body_nodes, joined, moved
+from onnxopt.rules.schedule.region import body_nodes, joined, moved, repeats_layers
 from onnxopt.text import counted
 
 # Of a main graph: a proof that was made before rewrites hid the structure that it rests on.
@@ -57,7 +57,9 @@ def batch_in_pieces(g: Builder, graph: Graph, variant: str) -> Outcome:
     padding in any piece. The early layers of an image network can take each piece row by row, in a Loop of
     their own. Any batch works: a small one, or inputs that disagree in their sizes, take one trip.
     """
-    if graph is not g.model.graph or g.opset < 11 or (batch := BATCH.get(graph) or prove_batch(g)) is None:
+    if graph is not g.model.graph or g.opset < 11:
+        return None
+    if (batch := extended(g, earlier) if (earlier := BATCH.get(graph)) else prove_batch(g)) is None:
         return None
     piece, results = PIECES[variant], _results(graph, batch)
     inputs = {value: batch.inputs[name_of(value)] for value in graph.inputs if value.name in batch.inputs}
@@ -67,8 +69,12 @@ def batch_in_pieces(g: Builder, graph: Graph, variant: str) -> Outcome:
     early = frontier(graph, lambda node: not _all_in(node, batch.early)) if piece.starts_by_row else []
     early_nodes = body_nodes(graph, inputs, early)
     is_cut_short = any(subgraphs(node) for value in early for node in readers(value))
-    if piece.starts_by_row and (is_cut_short or not holds_layers(early_nodes)):
+    if piece.starts_by_row and (
+        is_cut_short or not holds_layers(early_nodes) or repeats_layers(graph, early)
+    ):
         return Declined("its early layers cannot be told from the late ones")
+    if repeats_layers(graph, results):
+        return Declined("some layers would run both inside the Loop and after it")
     if obstacle := obstacle_to_nesting(nodes, results):
         return obstacle
     if any(not rank(value) for value in (*early, *results)):

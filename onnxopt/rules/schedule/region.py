@@ -7,8 +7,9 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from onnx_ir import Graph, Node, Value
 
+from onnxopt.analysis.batch import holds_layers
 from onnxopt.graph.nodes import reads, upstream
-from onnxopt.graph.values import rank
+from onnxopt.graph.values import is_pinned, rank
 from onnxopt.rewrite import Builder
 
 
@@ -24,6 +25,14 @@ def body_nodes(graph: Graph, split: Collection[Value], results: Sequence[Value])
             continue
         inside.append(node)
     return inside
+
+
+def repeats_layers(graph: Graph, results: Collection[Value]) -> bool:
+    """Whether a layer that the results need would also have to run after the Loop, for another reader."""
+    makers = {value.producer() for value in results}
+    pinned = (value for node in graph for value in node.outputs if is_pinned(value))
+    after = set(upstream(pinned, lambda node: node not in makers))
+    return holds_layers(after.intersection(upstream(results, lambda _: True)))
 
 
 def moved(g: Builder, value: Value, source: int, target: int) -> Value:

@@ -16,7 +16,7 @@ from onnxopt.graph.ops import CONVOLUTIONS
 from onnxopt.graph.slicing import TO_THE_VERY_END
 from onnxopt.graph.values import FLOAT, name_of, rank
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, rule
-from onnxopt.rules.schedule.region import body_nodes, joined
+from onnxopt.rules.schedule.region import body_nodes, joined, repeats_layers
 from onnxopt.text import counted
 
 # By variant, the positions of the input that a strip has without its halo.
@@ -87,6 +87,8 @@ def chain_in_strips(g: Builder, graph: Graph, variant: str) -> Outcome:
     nodes = body_nodes(graph, [source], results)
     if not holds_layers(nodes) or not all(map(rank, results)):
         return None
+    if repeats_layers(graph, results):
+        return Declined("some layers would run both inside the Loop and after it")
     if obstacle := obstacle_to_nesting(nodes, results):
         return obstacle
     reaches = [chain.values[name_of(value)] for value in results]

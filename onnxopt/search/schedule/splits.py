@@ -83,7 +83,8 @@ class Pieces(Split):
         return [variant for variant, piece in PIECES.items() if fits(piece)]
 
     def part(self, variant: str, feed: Feed) -> Feed:
-        rows = PIECES[variant].rows
+        # One size must stand for both Loops. At this one, as in them, every layer's activations are cached.
+        rows = 2 if PIECES[variant].starts_by_row else PIECES[variant].rows
         if self._rows(feed) <= rows:
             return feed
         order = np.argsort(self._lengths(feed), kind="stable")
