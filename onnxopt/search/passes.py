@@ -16,8 +16,8 @@ _PASSES = {
     _OTHERS: 0.35,
     "linear_layers_with_bias": 0.5,
     "norm_in_place": 0.55,
-    _SPREADING: 0.85,
-    "conv_1d_as_2d": 1.0,
+    "conv_1d_as_2d": 0.65,
+    _SPREADING: 1.0,
 }
 
 

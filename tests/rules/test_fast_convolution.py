@@ -14,6 +14,9 @@ SIZES = (
 )
 
 
+FOR_LONG_KERNELS = ("FFT 32", "FFT 64", "Winograd 10")
+
+
 def fast(text, variant, **parts):
     result = check(text, choose={"fast_convolution": variant}, **{"sizes": SIZES, **parts})
     assert "fast_convolution" in result.rules
@@ -41,7 +44,7 @@ def test_algorithm_is_a_correlation(algorithm):
     np.testing.assert_allclose(result, np.correlate(x, w), atol=1e-11)
 
 
-@pytest.mark.parametrize("variant", [name for name in METHODS if "32" not in name and "64" not in name])
+@pytest.mark.parametrize("variant", [name for name in METHODS if name.split(",")[0] not in FOR_LONG_KERNELS])
 def test_every_method_at_every_size(variant):
     text = "(float[N,3,H,W] x) => (float[N,4,H,W] y) { c = Conv<pads=[1,1,1,1]>(x, w, b)  y = Relu(c) }"
     fast(text, variant, w=weights(4, 3, 3, 3), b=weights(4))
@@ -63,11 +66,13 @@ def test_any_padding_and_dilation(variant, attributes, kernel):
 
 
 @pytest.mark.parametrize("opset", [11, 13, 22])
-@pytest.mark.parametrize("variant", ["FFT 32", "FFT 64, strips", "FFT 16, weights first"])
+@pytest.mark.parametrize(
+    "variant", ["FFT 32", "FFT 64, strips", "FFT 16, weights first", "Winograd 10, strips"]
+)
 def test_wide_dilated_1d_kernel(variant, opset):
-    text = "(float[N,4,W] x) => (float[N,5,W] y) { y = Conv<pads=[15,15], dilations=[3]>(x, w) }"
+    text = "(float[N,4,W] x) => (float[N,5,W] y) { y = Conv<pads=[12,12], dilations=[3]>(x, w) }"
     fast(
-        text, variant, w=weights(5, 4, 11), opset=opset, ir=10, sizes=({"N": 2, "W": 1}, {"N": 1, "W": 12001})
+        text, variant, w=weights(5, 4, 9), opset=opset, ir=10, sizes=({"N": 2, "W": 1}, {"N": 1, "W": 12001})
     )
 
 

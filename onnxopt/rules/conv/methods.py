@@ -16,8 +16,12 @@ _MOVE = 10
 _OWN_CACHE, _SHARED_CACHE = 2**19, 2**21
 # The estimates are rough, so anything this close to the best is timed.
 _MARGIN = 1.15
-# Against rows, tiles of pixels cost this much more than estimated: their layout is dearer to enter and leave.
-_TILE_HANDICAP = 1.3
+# Tiles of pixels cost this much more than their parts add up to: their layout is dear to enter and leave.
+_TILE_HANDICAP = 1.35
+# Starting on a row costs as much as this many more pixels in it.
+_ROW_OVERHEAD = 2
+# A method that is estimated to take a larger share of the plain Conv's time gains nothing in a model.
+_MOST_SHARE = 0.8
 # Tiles to a strip: enough to pay for reading the weights once more.
 _STRIP = 128
 _BLOCK = 16
@@ -56,7 +60,9 @@ class TileMethod:
     weights_first: bool = False
 
     def fits(self, window: Window) -> bool:
-        return max(window.kernel) < self.span
+        # Rounding errors multiply across the axes, so the largest Winograd tiles take only one.
+        is_too_inexact = self.make is winograd and self.span > 8 and sum(k > 1 for k in window.kernel) > 1
+        return max(window.kernel) < self.span and not is_too_inexact
 
     def algorithms(self, window: Window) -> list[Bilinear]:
         """One algorithm for each axis."""
@@ -77,7 +83,10 @@ class TileMethod:
             inputs * (a.span + 1.5 * _MOVE) + outputs * (a.outputs + _MOVE) for a in algorithms if a.span > 1
         )
         per_product = inputs * outputs + _MOVE * inputs + transforms
-        return products * (tiles * per_product + _MOVE * inputs * outputs) if is_apt else math.inf
+        fetching = _MOVE * inputs * outputs
+        if self.weights_first:  # The weights are not rearranged, but the tiles must fill whole vectors.
+            tiles, fetching = tiles + -tiles % _BLOCK, fetching / 3
+        return _TILE_HANDICAP * products * (tiles * per_product + fetching) if is_apt else math.inf
 
 
 @dataclass(frozen=True)
@@ -96,7 +105,7 @@ class RowMethod:
         inputs, outputs = (count + -count % _BLOCK for count in (problem.inputs, problem.outputs))
         dilation = problem.window.dilations[0]
         tiles = dilation * math.ceil(height / (dilation * (self.span - taps + 1)))
-        pixels = batch * tiles * self.span * width
+        pixels = batch * tiles * self.span * (width + _ROW_OVERHEAD)
         filters, buffers = columns * inputs * outputs, pixels * (inputs + outputs)
         # Each strip reads all the weights, and a whole image's tiles all pass through memory.
         has_large_weights = self.span * filters > _OWN_CACHE
@@ -109,7 +118,7 @@ class RowMethod:
 
 
 _TILES = {
-    **{f"Winograd {span}": (winograd, span) for span in (4, 6, 8)},
+    **{f"Winograd {span}": (winograd, span) for span in (4, 6, 8, 10)},
     **{f"FFT {span}": (fourier, span) for span in (16, 32, 64)},
 }
 METHODS: dict[str, TileMethod | RowMethod] = {
@@ -128,7 +137,7 @@ def shortlist(problem: Problem) -> list[str]:
         name: cost
         for name, method in METHODS.items()
         if method.fits(problem.window)
-        if (cost := method.cost(problem)) < 0.9 * problem.plain_cost
+        if (cost := method.cost(problem)) < _MOST_SHARE * problem.plain_cost
     }
     ranked = sorted(costs, key=costs.__getitem__)
     # Methods by rows differ only in how their tiles fill the height, which the estimate knows.
@@ -139,4 +148,4 @@ def shortlist(problem: Problem) -> list[str]:
     if found and found[0].startswith("Winograd 8") and (smaller := found[0].replace("8", "6")) in costs:
         found = [found[0], smaller]
     to_beat = min((costs[name] for name in by_rows.values()), default=math.inf)
-    return [*by_rows.values(), *(name for name in found if _TILE_HANDICAP * costs[name] < to_beat)]
+    return [*by_rows.values(), *(name for name in found if costs[name] < _MARGIN * to_beat)]
