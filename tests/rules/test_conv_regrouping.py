@@ -90,6 +90,7 @@ def test_average_before_conv(pool, fires):
 
 SIZES_OF_Z = "shape = Shape<start=2>(z)  outer = Shape<end=2>(x)  sizes = Concat<axis=0>(outer, shape)"
 TWO_SIZES = ({"N": 1, "H": 3, "W": 4, "Y": 7, "X": 9}, {"N": 2, "H": 6, "W": 1, "Y": 2, "X": 1})
+EMPTY = {"N": 1, "H": 0, "W": 4, "Y": 0, "X": 8}
 RESIZES = [
     'mode="linear"',
     'mode="linear", coordinate_transformation_mode="align_corners"',
@@ -140,13 +141,14 @@ def test_resize_as_matmuls(attributes):
 def test_resize_by_scales_as_matmuls(scale, fires, opset):
     text = '(float[N,3,H,W] x) => (float[N,3,?,?] y) { y = Resize<mode="cubic">(x, roi, scales) }'
     parts = {"roi": np.zeros(0, np.float32), "scales": [1.0, 1, scale, 2]}
-    chosen("resize_as_matmuls", text, fires=fires, opset=opset, ir=9, **parts)
+    chosen("resize_as_matmuls", text, fires=fires, opset=opset, ir=9, sizes=(*SIZES, EMPTY), **parts)
 
 
 @pytest.mark.parametrize(
     ("count", "source", "resize", "ops"),
     [
-        (16, "Abs(x)", "<mode='linear'>(s, , scales)", ["Abs", "Conv", "Resize"]),
+        (16, "Abs(x)", "<mode='linear'>(s, , scales)", ["Abs", "Size", "Greater", "If"]),
+        (16, "MaxPool<kernel_shape=[2,2]>(x)", "<mode='linear'>(s, , scales)", ["MaxPool", "Conv", "Resize"]),
         (8, "Abs(x)", "<mode='linear'>(s, , scales)", None),
         (16, "Abs(x)", "<mode='cubic'>(s, , scales)", None),
         (16, "Abs(x)", "<mode='linear'>(s, , uneven)", None),
@@ -162,7 +164,15 @@ def test_resize_by_scales_as_matmuls(scale, fires, opset):
 def test_bilinear_resize_in_blocks(count, source, resize, ops):
     text = f"(float[N,{count},H,W] x) => (float[N,{count},?,?] y) {{ s = {source}  y = Resize{resize} }}"
     parts = {"w": weights(count, count, 1, 1), "scales": [1.0, 1, 2, 3], "uneven": [1.0, 1, 2, 2.5]}
-    on_runtime("bilinear_resize_in_blocks", text.replace("'", '"'), fires=bool(ops), becomes=ops, **parts)
+    sizes = (*SIZES, EMPTY) if source == "Abs(x)" else SIZES
+    on_runtime(
+        "bilinear_resize_in_blocks",
+        text.replace("'", '"'),
+        fires=bool(ops),
+        becomes=ops,
+        sizes=sizes,
+        **parts,
+    )
 
 
 @pytest.mark.parametrize("opset", [11, 17])
@@ -244,7 +254,7 @@ def test_bilinear_resize_if_whole(count, attributes, fires):
     text = f"""(float[N,{count},H,W] x, float[N,2,Y,X] z) => (float[N,{count},Y,X] y) {{ {SIZES_OF_Z}
         y = Resize<{RESIZES[attributes]}>(x, , , sizes) }}"""
     doubled = [{"N": 2, "H": 3, "W": 4, "Y": 6, "X": width} for width in (8, 7)]
-    chosen("bilinear_resize_if_whole", text, "by 2", fires=fires, sizes=doubled)
+    chosen("bilinear_resize_if_whole", text, "by 2", fires=fires, sizes=(*doubled, EMPTY))
 
 
 @pytest.mark.parametrize(

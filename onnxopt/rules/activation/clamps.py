@@ -1,3 +1,5 @@
+"""Relu, Clip, Min and Max that are idle or can be merged."""
+
 from __future__ import annotations
 
 from onnx_ir import Node

@@ -1,3 +1,5 @@
+"""Activations that go inside the runtime's FusedConv and FusedGemm."""
+
 from __future__ import annotations
 
 from onnx_ir import Node

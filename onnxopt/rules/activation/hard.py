@@ -1,3 +1,5 @@
+"""Hard-sigmoid and hard-swish, found however their arithmetic is grouped."""
+
 from __future__ import annotations
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""Ops that leave the blocked layout only because of how they are spelled."""
+
 from __future__ import annotations
 
 import numpy as np

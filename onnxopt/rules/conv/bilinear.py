@@ -22,7 +22,7 @@ _POINTS = {
 
 @dataclass(frozen=True)
 class Bilinear:
-    """In float64. It takes `span` inputs to `outputs` results with `products` multiplications."""
+    """The float64 matrices that take `span` inputs to `outputs` results by `products` multiplications."""
 
     data: Array  # Bᵀ
     kernel: Array  # G

@@ -11,7 +11,7 @@ from onnxopt.analysis.affine import Affine, chain_to, narrowed
 from onnxopt.analysis.layer import Layer, as_layer
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import kind
-from onnxopt.graph.values import FLOAT, Array, only_reader
+from onnxopt.graph.values import FLOAT, Array
 from onnxopt.graph.window import Window, window
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 
@@ -58,25 +58,24 @@ def merge_parallel_convs(g: Builder, node: Node, x: Value, other: Value) -> Outc
     The second branch may also be x itself, or a scale and a shift of it. This is the structural
     re-parameterization of RepVGG, for models that were exported without it.
     """
-    layer = as_layer(node)
-    if layer is None or (first := _conv_branch(layer)) is None or other is node.outputs[0]:
+    layer, sibling = as_layer(node), as_layer(other.producer())
+    if layer is None or other is node.outputs[0]:
         return None
-    sibling = as_layer(other.producer()) if kind(other.producer()) == "Conv" else None
-    if sibling is not None and sibling.x is x:
-        second, nodes = _conv_branch(sibling), (sibling.node,)
+    if sibling is not None and kind(sibling.node) == "Conv" and sibling.x is x:
+        chain, second = None, _conv_branch(sibling)
+    elif (chain := Affine(x) if other is x else chain_to(other)).x is x:
+        second = _affine_branch(chain, layer)
     else:
-        chain = Affine(x) if other is x or only_reader(other) is None else chain_to(other)
-        is_of_x = chain.x is x and (other is x or bool(chain.nodes))
-        second, nodes = _affine_branch(chain, layer) if is_of_x else None, chain.nodes
-    if second is None or not first.covers(second):
         return None
-    if (sibling is None or sibling.x is not x) and not g.options.precision_spec.is_exact:
+    if second is None or (first := _conv_branch(layer)) is None or not first.covers(second):
+        return None
+    if chain is not None and not g.options.precision_spec.is_exact:
         return Declined("weights that hold the identity would lose their small parts in a narrower type")
     weights = narrowed(first.weights_with(second).reshape(layer.stored_shape), x)
     bias = narrowed(first.bias + second.bias, x)
     if weights is None or bias is None:
         return None
-    g.consume(*nodes)
+    g.consume(*filter(None, [other.producer()] if chain is None else chain.nodes))
     return g.replace(g.op("Conv", x, weights, bias if bias.any() else None, like=node))
 
 

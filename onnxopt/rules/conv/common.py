@@ -45,7 +45,7 @@ class Convolution:
         return {*self.window.kernel, *self.window.strides} == {1} and not any(self.window.pads)
 
     def weights(self) -> Array:
-        """As [output channel, input channel, *kernel]."""
+        """The weights as [output channel, input channel, *kernel]."""
         stored = constant(self.layer.weight)
         assert stored is not None
         return stored if kind(self.layer.node) == "Conv" else stored.swapaxes(0, 1)

@@ -84,9 +84,7 @@ class Epilogue:
                 assert affine is not None
                 result = Affine(copies[affine.x], placed(affine.scale), placed(affine.shift)).build(g)
                 assert result is not None
-            elif (
-                kind(node) == "PRelu" and (slope := constant(node.inputs[1])) is not None and slope.max() <= 1
-            ):
+            elif (slope := _gentle_slope(node)) is not None:
                 # PRelu's own kernel branches on each sign.
                 before = copies[first_input(node)]
                 result = g.op("Max", before, g.op("Mul", before, placed(slope)))
@@ -111,6 +109,12 @@ def epilogue_of(source: Value, *, with_residuals: bool = True) -> Epilogue:
             longest = Epilogue(source, tuple(nodes))
         inside[ready[0].outputs[0]] = None
     return longest
+
+
+def _gentle_slope(node: Node) -> Array | None:
+    """The slopes a of a PRelu that equals Max(x, a·x)."""
+    slope = constant(node.inputs[1]) if kind(node) == "PRelu" else None
+    return slope if slope is not None and slope.max() <= 1 and slope.all() else None
 
 
 def _outside(node: Node, inside: Collection[Value]) -> list[Value]:

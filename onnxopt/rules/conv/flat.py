@@ -1,3 +1,5 @@
+"""1-D convolutions as 2-D ones, since the runtime has its blocked layout only for images."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -18,7 +20,7 @@ def conv_1d_as_2d(g: Builder, node: Node) -> Outcome:
     """A run of 1-D Convs and elementwise ops is computed on images of height 1, for the blocked layout."""
     if not _can_lift(node) or g.memo.setdefault((conv_1d_as_2d, node), node) is not node:
         return None
-    members = _run_round(node)
+    members = _connected_run(node)
     g.memo.update({(conv_1d_as_2d, member): node for member in members})
     inside = set(members)
     lifted: dict[Value, Value] = {}
@@ -48,7 +50,11 @@ def conv_1d_as_2d(g: Builder, node: Node) -> Outcome:
 
 
 def _enter(g: Builder, value: Value, inside: set[Node]) -> Value:
-    """A residual Add stays in the blocked layout only if both its inputs come out of a Conv."""
+    """The value as an image of height 1.
+
+    One that a residual Add reads goes through a unit Conv: the Add stays in the blocked layout only if both
+    its inputs come out of a Conv.
+    """
     image = g.op("Unsqueeze", value, axes=[(rank(value) or 0) - 1])
     count = channels(image)
     is_residual = any(reader in inside and kind(reader) == "Add" for reader in readers(value))
@@ -69,8 +75,8 @@ def _can_lift(node: Node) -> bool:
     )
 
 
-def _run_round(conv: Node) -> list[Node]:
-    """In order: the Convs and elementwise ops that are connected to this Conv."""
+def _connected_run(conv: Node) -> list[Node]:
+    """The Convs and elementwise ops that are connected to this Conv, producers first."""
     found, pending = {conv: None}, [conv]
     while pending:
         node = pending.pop()

@@ -45,7 +45,10 @@ def one_hot_as_lookup(g: Builder, node: Node, hot: Node, ids: Value) -> Outcome:
 
 
 def _lookup(g: Builder, matmul: Node, ids: Value, lowest: int) -> Outcome:
-    """Ids from `lowest` count from the end, as Gather's do. The others are sent to an added row of zeros."""
+    """The patch that replaces the MatMul by a Gather of its weights' rows.
+
+    Negative ids from `lowest` on count from the end. Ids out of range are sent to an added row of zeros.
+    """
     table = constant(matmul.inputs[1])
     assert table is not None
     count = len(table)

@@ -1,3 +1,5 @@
+"""Channel counts that fill no whole block of the runtime's blocked layout."""
+
 from __future__ import annotations
 
 from onnx_ir import Node

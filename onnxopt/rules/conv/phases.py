@@ -201,7 +201,7 @@ def _phased(
 
 
 def _cropped(g: Builder, image: Value, before: Sequence[int], after: Sequence[int] | Array) -> Value:
-    """Of an image that is channels last."""
+    """A channels-last image without so many pixels before and after, along each spatial axis."""
     if not any(before) and not any(after):
         return image
     ends = [-int(count) or TO_THE_END for count in after]

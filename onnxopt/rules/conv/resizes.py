@@ -10,14 +10,15 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.blocked import channels, is_conv_result, unit_conv
+from onnxopt.analysis.emptiness import never_empty
 from onnxopt.analysis.nesting import if_else
 from onnxopt.analysis.resize import repeat_factors, sampling
 from onnxopt.analysis.rounding import EXPOSE_LEAKS, reorders
 from onnxopt.analysis.sample_shapes import sample_shape
 from onnxopt.analysis.sizes import known_dims, size_of
-from onnxopt.graph.nodes import DYNAMIC, first_input, input_at, kind, operand, opset_of
+from onnxopt.graph.nodes import DYNAMIC, first_input, input_at, kind, operand, opset_of, owner
 from onnxopt.graph.shapes.symbols import quotient
-from onnxopt.graph.values import is_constant, only_reader
+from onnxopt.graph.values import graph_of, is_constant, only_reader
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 from onnxopt.rules.conv.common import as_convolution, total
 
@@ -133,8 +134,12 @@ def bilinear_resize_in_blocks(g: Builder, node: Node, x: Value) -> Outcome:
         return None
     if is_conv_result(x) and resize.scales is not None and sampling(node)[0] in _BLOCKED_TRANSFORMS:
         return None
-    image = x if is_conv_result(x) else unit_conv(g, x, channels(x) or 0)
-    return g.replace(resize.blocked(g, image, resize.whole_factors() or ()))
+    factors = resize.whole_factors() or ()
+    if is_conv_result(x):
+        return g.replace(resize.blocked(g, x, factors))
+    if never_empty(x, (2, 3)):
+        return g.replace(resize.blocked(g, unit_conv(g, x, channels(x) or 0), factors))
+    return None if _is_fallback(node) else g.replace(_blocked_if(g, _has_pixels(g, x), resize, factors))
 
 
 @rule(op("Resize", "x", name="node"), stage=Stage.CHOICE, variants=list(_FACTORS))
@@ -148,7 +153,7 @@ def bilinear_resize_if_whole(g: Builder, node: Node, x: Value, variant: str) -> 
     if resize is None or not resize.is_bilinear or count % g.target.channel_block:
         return None
     sizes = input_at(node, 3)
-    if sizes is None or is_constant(sizes) or resize.whole_factors() or g.graph is not g.model.graph:
+    if sizes is None or is_constant(sizes) or resize.whole_factors() or _is_fallback(node):
         return None
     before, after = sample_shape(g, x), sample_shape(g, node.outputs[0])
     if before and after and after[2:] != (factor * before[2], factor * before[3]):
@@ -158,13 +163,30 @@ def bilinear_resize_if_whole(g: Builder, node: Node, x: Value, variant: str) -> 
         return None
     excess = g.op("Sub", sizes, g.op("Mul", g.op("Shape", x), [1, 1, factor, factor]))
     is_whole = g.op("Equal", g.op("ReduceSum", g.op("Abs", excess), keepdims=0), 0)
+    return g.replace(_blocked_if(g, g.op("And", is_whole, _has_pixels(g, x)), resize, (factor, factor)))
+
+
+def _has_pixels(g: Builder, x: Value) -> Value:
+    """Whether x is not empty. A Resize takes an empty image, but the Conv before the blocked one does not."""
+    return g.op("Greater", g.op("Size", x), 0)
+
+
+def _blocked_if(g: Builder, condition: Value, resize: _ImageResize, factors: Sequence[int]) -> Value:
+    """An If that takes the blocked kernel where the condition holds, and else the Resize as it is."""
+    node, count = resize.node, channels(resize.x) or 0
 
     def in_blocks() -> list[Value]:
         # The runtime blocks a Conv only if its weights are made in the same graph.
         ones = g.op("ConstantOfShape", [count, 1, 1, 1], value=np.ones(1, np.float32))
-        return [resize.blocked(g, g.op("Conv", x, ones, group=count), (factor, factor))]
+        return [resize.blocked(g, g.op("Conv", resize.x, ones, group=count), factors)]
 
-    return g.replace(*if_else(g, is_whole, in_blocks, lambda: [g.op("Resize", *node.inputs, like=node)]))
+    return if_else(g, condition, in_blocks, lambda: [g.op("Resize", *node.inputs, like=node)])[0]
+
+
+def _is_fallback(node: Node) -> bool:
+    """Whether the node is all that a branch holds, as `_blocked_if` leaves it."""
+    graph = graph_of(node)
+    return len(graph) == 1 and owner(graph) is not None
 
 
 @rule(op("Resize", "x", name="node"), stage=Stage.CHOICE, spreads=True)

@@ -88,7 +88,7 @@ def _channel_offsets(g: Builder, channels: int, step: Value) -> Value:
 
 
 class _RowConvolution:
-    """Builds one layer. Tensors are [batch, row of the tile, channel, tile, column].
+    """The builder of one layer. Tensors are [batch, row of the tile, channel, tile, column].
 
     A strip has no axis for the tiles. Sizes are vectors of one number, so that the patch holds at any size.
     """
@@ -146,7 +146,7 @@ class _RowConvolution:
         return self._image(compute(g.op("Expand", mask, self._width), *reads))
 
     def _clamped(self, numbers: Value, height: Value) -> Value:
-        """Clip takes no integers before opset 12."""
+        """The row numbers, moved inside the image. Clip takes no integers before opset 12."""
         g = self._g
         below = g.op("Where", g.op("Less", numbers, height), numbers, g.op("Sub", height, 1))
         return g.op("Where", g.op("Less", numbers, 0), np.array(0, np.int64), below)

@@ -93,6 +93,8 @@ def _channel_runs(image: Value) -> dict[Value, tuple[int, int]]:
     """
     runs: dict[Value, tuple[int, int]] = {}
     for node in readers(image):
+        if node.graph is not image.graph:
+            return {}
         if kind(node) == "Slice" and (cut := span(node)) is not None and cut.axis == 1:
             if not (isinstance(cut.start, int) and isinstance(cut.end, int)):
                 return {}

@@ -59,7 +59,7 @@ def _pixels(g: Builder, conv: Convolution) -> Pixels:
 
 
 class _StripProgram:
-    """From the row numbers that one strip reads to its results, as [position in the tile, slot, channel]."""
+    """The nodes from one strip's row numbers to its results: [position in the tile, slot, channel]."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class _StripProgram:
         return self._epilogue.build(g, rows, lambda vector: vector)
 
     def _transform(self, x: Value, matrices: Sequence[Array], bias: Value | None) -> Value:
-        """Apply a matrix along each leading axis. One axis at a time is far less work than all at once."""
+        """x times a matrix along each leading axis. One axis at a time is far less work than all at once."""
         g, (outer, *inner) = self._g, (matrix.astype(np.float32) for matrix in matrices)
         if inner:
             x = g.op("MatMul", inner[0], g.op("Reshape", x, [outer.shape[1], inner[0].shape[1], -1]))

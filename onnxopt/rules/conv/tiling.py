@@ -27,7 +27,7 @@ class Pixels:
 
 
 class Tiling:
-    """Cuts the output into tiles, which may be dealt out to strips of equal length.
+    """The division of the output into tiles, which may be dealt out to strips of equal length.
 
     With dilation d, a tile takes every d-th pixel, so d tiles interleave in one block. The last slot of each
     strip is a blank that reads only zeros: it gives the next convolution its row of zeros.
@@ -59,7 +59,7 @@ class Tiling:
             self._slots = g.op("Add", self.filled, [1])
 
     def reads(self, source: Pixels) -> Value:
-        """[strip, position in the tile, slot]: the row that goes there. The first axis needs strips."""
+        """The row to read for each [strip, position in the tile, slot]. The first axis needs strips."""
         g = self._g
         zero = g.op("Sub", self._entry(g.op("Shape", source.rows), 0), 1)
         padded = g.op("Add", self._covered, self._halo)

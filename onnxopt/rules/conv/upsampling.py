@@ -1,3 +1,5 @@
+"""Transposed convolutions whose windows do not overlap."""
+
 from __future__ import annotations
 
 import math
