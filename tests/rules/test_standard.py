@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.kit import assert_same, check, feed_for, model, not_on_the_oldest_runtime, rewrite, run, weights
+from tests.equivalence.properties import accepted, assert_equivalent
+from tests.kit import check, feed_for, model, not_on_the_oldest_runtime, rewrite, weights
 
 MICROSOFT = {"com.microsoft": 1}
 LENGTHS = ({"N": 1, "S": 4, "P": 0}, {"N": 3, "S": 5, "P": 2}, {"N": 2, "S": 1, "P": 3})
@@ -153,9 +154,10 @@ def test_the_runtimes_norms_in_the_default_domain(call):
     before = model(
         f"(float[N,3,4] x) => (float[N,3,4] y, float[N,1,1] r) {{ {call} }}", opset=14, g=weights(3, 4)
     )
-    after, feed = rewrite(before, target="portable"), feed_for(before, {})
-    onnx.checker.check_model(after.proto, full_check=True)
-    assert_same(run(before, feed), run(after.proto, feed))
+    # ONNX's checker rejects the original, so `check` could make no mutants of it.
+    trials = accepted(before, [feed_for(before, {"N": n}, seed=n) for n in (1, 3)])
+    assert len(trials) == 2
+    onnx.checker.check_model(assert_equivalent(before, trials, target="portable").proto, full_check=True)
 
 
 @pytest.mark.parametrize(
