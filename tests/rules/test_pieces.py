@@ -166,16 +166,14 @@ def test_rows_sorted_by_length_come_back_in_order():
     assert "TopK" in [node.op_type for node in after.attribute("If", "then_branch").node]
 
 
-def shrinking(count, channels=2):
+def shrinking(count):
     """Eight Convs, the first `count` of which halve the image. The second's result is an output too."""
     layers = (
         f"c{i + 1} = Conv<pads=[1,1,1,1], strides=[{1 + (i < count)},{1 + (i < count)}]>(t{i}, k)  t{i + 1} = Tanh(c{i + 1})"
         for i in range(8)
     )
-    text = (
-        f"(float[N,{channels},32,32] t0) => (float[N,C,A,B] t8, float[N,C,8,8] t2) {{ {'  '.join(layers)} }}"
-    )
-    return model(text, k=weights(channels, channels, 3, 3, scale=0.6 / channels))
+    text = f"(float[N,2,32,32] t0) => (float[N,C,A,B] t8, float[N,C,8,8] t2) {{ {'  '.join(layers)} }}"
+    return model(text, k=weights(2, 2, 3, 3))
 
 
 def test_early_layers_go_row_by_row():

@@ -142,12 +142,20 @@ def test_values_that_a_choice_has_renamed_are_proven_again():
     """Padded channels give most values new names, so the edge of the early layers has to be found anew."""
 
     def seconds(data, feed, is_region):
-        is_padded = any(16 in tensor.dims for tensor in onnx.ModelProto.FromString(data).graph.initializer)
+        stored = onnx.ModelProto.FromString(data).graph.initializer
+        is_padded = any(tensor.dims[:2] in ([16, 32], [32, 16], [16, 16]) for tensor in stored)
         return 0.8 ** data.count(b"\x22\x04Loop") * (0.5 if is_padded else 1) / 1000
 
-    before = shrinking(4, channels=12)
+    blocks = (
+        f"""d{i} = Conv<pads=[1,1,1,1], strides=[{2 - i // 4},{2 - i // 4}]>(t{i}, k)  e{i} = Conv(d{i}, up)
+            h{i} = Tanh(e{i})  p{i} = Conv(h{i}, down)  t{i + 1} = Add(p{i}, d{i})"""
+        for i in range(5)
+    )
+    text = f"(float[N,12,32,32] t0) => (float[N,32,2,2] y) {{ {'  '.join(blocks)}  y = Conv(t5, up) }}"
+    shapes = {"k": (12, 12, 3, 3), "up": (32, 12, 1, 1), "down": (12, 32, 1, 1)}
+    before = model(text, **{name: weights(*shape, scale=0.1) for name, shape in shapes.items()})
     settings = {"tune": 30, "shapes": {"t0": (8, 12, 32, 32)}, "only": ["schedule", "pad_channels"]}
     after, report = optimize(before, timer=FakeTimer(seconds), **settings)
     assert "pad_channels" in {each.rule for each in report.rewrites} and not report.rollbacks
     assert "early" in report.tuning.decisions[0].chosen
-    assert sum(node.op_type == "Conv" for graph in graphs(after.graph) for node in graph.node) == 8
+    assert sum(node.op_type == "Conv" for graph in graphs(after.graph) for node in graph.node) == 16
