@@ -43,10 +43,12 @@ def differing_part(
         return ours.name == theirs.name and (ours.name in common_names or ours.producer() in start)
 
     by_results = {_result_names(node): node for node in plain}
-    # The blocked layout ends at the edge of a branch, so the edge must not cut through a run of Convs.
-    for node in (each for each in tuned if not any(map(comes_from_conv, each.outputs))):
+    for node in tuned:
         twin = by_results.get(_result_names(node))
-        if twin and _is_same_op(node, twin) and all(map(is_same, node.inputs, twin.inputs)):
+        # The blocked layout ends at the edge of a branch, so the edge must not cut through a run of Convs.
+        if twin is None or any(map(comes_from_conv, (*node.outputs, *twin.outputs))):
+            continue
+        if _is_same_op(node, twin) and all(map(is_same, node.inputs, twin.inputs)):
             twins |= {node: twin, twin: node}
             if all(value.producer() is None or value.producer() in start for value in given_inputs(node)):
                 start |= {node, twin}
