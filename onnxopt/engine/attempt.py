@@ -10,6 +10,7 @@ from onnxopt.engine.pipeline import Pipeline
 from onnxopt.graph.io.load import load
 from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
+from onnxopt.inputs.feeds import Trial
 from onnxopt.rewrite.driver import Inspector
 from onnxopt.search.guard.branching import branches_swapped
 from onnxopt.search.guard.envelope import Guard
@@ -17,7 +18,7 @@ from onnxopt.search.variants import Variant
 
 # In narrow numbers the two branches of a guard round differently, and the search has judged only one.
 _BUDGETS_FOR_THE_OTHER_BRANCH = 1.5
-_SAMPLES_FOR_THE_OTHER_BRANCH = 2
+_SAMPLES_FOR_FURTHER_CHECKS = 2
 
 
 class Attempt(Variant):
@@ -56,7 +57,9 @@ class Attempt(Variant):
         if not verdict.failed and self._guard is not None:
             verdict = self._failure_of_other_branch(self._guard) or verdict
         if self._flat is not None and verdict.problem is None:
-            inner = reference.check(self._flat, load(self._flat), Tolerance(), levels=(False,))
+            inner = reference.check(
+                self._flat, load(self._flat), Tolerance(), levels=(False,), only=self._some_trials()
+            )
             if inner.problem is not None or inner.doubt is not None:
                 return inner
         return verdict
@@ -71,8 +74,16 @@ class Attempt(Variant):
             is_far_off = verdict.error > _BUDGETS_FOR_THE_OTHER_BRANCH * job.options.error_budget
             has_no_data = not all(guard.admits_magnitudes(reference.feed_of(t)) for t in reference.workload)
             return verdict if verdict.failed and is_far_off and not has_no_data else None
-        # The tuned branch is right at any size, but a sample that holds "no data" is not for it.
-        samples = [t for t in reference.trials if t.is_real and guard.admits_magnitudes(reference.feed_of(t))]
-        trials = [*samples[:_SAMPLES_FOR_THE_OTHER_BRANCH], *(t for t in reference.trials if not t.is_real)]
-        verdict = reference.check(swapped, self.model, Tolerance(), levels=(True,), only=trials)
+        verdict = reference.check(swapped, self.model, Tolerance(), levels=(True,), only=self._some_trials())
         return verdict if verdict.failed else None
+
+    def _some_trials(self) -> list[Trial]:
+        """The generated trials and a few samples, for the further checks. All may take the tuned branch.
+
+        That branch is right at any size, but a sample that holds "no data" is not for it.
+        """
+        reference, guard = self._job.reference, self._guard
+        samples = [trial for trial in reference.trials if trial.is_real]
+        if guard is not None:
+            samples = [trial for trial in samples if guard.admits_magnitudes(reference.feed_of(trial))]
+        return [*samples[:_SAMPLES_FOR_FURTHER_CHECKS], *(t for t in reference.trials if not t.is_real)]

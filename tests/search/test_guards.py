@@ -105,7 +105,7 @@ def test_a_thin_image_and_a_size_too_slow_to_time_take_the_plain_branch():
 
 def test_an_area_too_large_to_time_is_admitted_if_the_gain_has_held():
     proto, report = tuned(rules=[marking(spreads=True)], seconds=1.5, verify=False)
-    assert report.tuning.guard.sizes == [SizeBound("x", [0], None, 11)]
+    assert report.tuning.guard.sizes == [SizeBound("x", [0], None, 16)]
     assert takes_tuned_branch(proto, (1, 2, 512, 512))
 
 

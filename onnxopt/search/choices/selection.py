@@ -24,7 +24,7 @@ _Links: TypeAlias = dict[Candidate, dict[Candidate, float]]
 class Assumptions:
     """Guesses at what a cut-out's time cannot show. They only decide what the whole model gets to try."""
 
-    # What two neighbours of one rule save by handing a value on in their own layout, in ms for each byte.
+    # What two tiled convolutions save by handing a value on in their own layout, in ms for each byte.
     chain_saving: float
     # What a byte of added weights costs once it has to come from memory, in ms.
     weight_cost: float
@@ -84,7 +84,7 @@ def _links(candidates: Sequence[Candidate], assumptions: Assumptions) -> _Links:
     links: _Links = defaultdict(lambda: defaultdict(float))
     for before, after in pairs:
         per_byte = _reorders_saved(before, after)
-        if before.site.rule is after.site.rule:
+        if before.site.rule is after.site.rule and after.site.rule.spreads:
             per_byte += assumptions.chain_saving
         saved = per_byte * before.result_bytes / readers[before]
         links[before][after] += saved

@@ -17,6 +17,10 @@ from onnxopt.search.guard.series import SizeSeries, series_to, size_series
 LOSS, _SLIGHT_LOSS = 0.975, 0.99
 # What must be left of a gain, if it falls for two more steps as it did in the last.
 _CLEAR_GAIN = 1.05
+# Towards a size that was not timed, a gain is trusted this far, and twice as far if it is large.
+_TRUSTED_FACTOR, _LARGE_GAIN = 2, 1.2
+# A slower model is tried on thin images of a smaller area.
+_MILLISECONDS_FOR_THIN_IMAGES = 25
 # About what a guard's test of sizes takes, and so the least loss that it can cure.
 _LEAST_LOSS_MILLISECONDS = 0.01
 # A result this close to a loss is measured once more.
@@ -60,9 +64,10 @@ class SizeProbe:
         self._timer, self._plain, self._cut, self._seconds_per_size = timer, plain, cut, seconds_per_size
         self._main = _TimedSize(feeds[0], 0)
         self._shapes = shapes_of(feeds[0])
-        to_workload = (series_to(self._shapes, feed) for feed in feeds[1:])
-        self._all_series = [*filter(None, to_workload), *size_series(sizes, feeds[0])]
         self._milliseconds = self._plain_milliseconds(feeds[0])
+        thin_area = min(1, _MILLISECONDS_FOR_THIN_IMAGES / max(self._milliseconds, 1))
+        to_workload = (series_to(self._shapes, feed) for feed in feeds[1:])
+        self._all_series = [*filter(None, to_workload), *size_series(sizes, feeds[0], thin_area)]
         # By the step's number. None stands for a size that the model does not take.
         self._steps: dict[tuple[SizeSeries, int], _TimedSize | None] = {}
 
@@ -176,7 +181,10 @@ def _elements(feed: Feed) -> int:
 
 def _limit_between(good: int, gain: float, bad: int, loss: float | None) -> float:
     """The extent at which the gain is taken to end. `loss` is None where the size was not timed."""
-    crossing = _MOST_REACH if loss is None or gain <= loss else (gain - 1) / (gain - loss)
+    if loss is None:
+        factor = 2 * _TRUSTED_FACTOR if gain >= _LARGE_GAIN else _TRUSTED_FACTOR
+        return min(good * factor, bad) if bad > good else max(good / factor, bad)
+    crossing = _MOST_REACH if gain <= loss else (gain - 1) / (gain - loss)
     reach = min(max(crossing, _LEAST_REACH), _MOST_REACH)
     return float((good or 0.5) ** (1 - reach) * (bad or 0.5) ** reach)
 

@@ -36,8 +36,11 @@ class SizeSeries:
     is_of_workload: bool = False
 
 
-def size_series(sizes: Sizes, feed: Feed) -> Iterator[SizeSeries]:
-    """Series of the batch, the area or length, a decoder's cache and each side of an image, both ways."""
+def size_series(sizes: Sizes, feed: Feed, thin_area: float) -> Iterator[SizeSeries]:
+    """Series of the batch, the area or length, a decoder's cache and each side of an image.
+
+    Images that are made thin have the share `thin_area` of the feed's area.
+    """
     base = shapes_of(feed)
     current, axes = sizes.axes.sizes_in(base), sizes.axes
 
@@ -65,10 +68,12 @@ def size_series(sizes: Sizes, feed: Feed) -> Iterator[SizeSeries]:
             steps = [{a: _scaled(current[a], factor**step) for a in moving} for step in range(1, count + 1)]
             yield series(along, grows, steps, ordinary=1)
     for thin in extent if len(extent) > 1 else ():
-        # The area stays, so that only the side can be to blame.
+        # The area stays large, so that only the side can be to blame.
         long = next(axis for axis in extent if axis != thin)
         sides = [_scaled(current[thin], factor) for factor in _THINNINGS]
-        steps = [{thin: side, long: _scaled(current[long], current[thin] / side)} for side in sides]
+        steps = [
+            {thin: side, long: _scaled(current[long], thin_area * current[thin] / side)} for side in sides
+        ]
         yield series([thin], False, steps, ordinary=0)
 
 
