@@ -7,7 +7,7 @@ from onnxopt.check.compare import relative_l2
 from onnxopt.errors import BadInput
 from onnxopt.graph.protos import all_nodes, graphs
 from onnxopt.runtime.timer import Timer
-from onnxopt.search.int8 import search
+from onnxopt.search.int8 import costs, search
 from onnxopt.search.int8.unit import Form
 from onnxopt.search.int8.weights import BlockWeights
 from tests import kit
@@ -242,6 +242,33 @@ def test_wide_1x1_convs_run_as_dense_layers(only, form):
     after = quantize(before := bottleneck())
     assert forms(after) == {"a": form.key, "d": "fp32", "y": form.key}
     assert after.ops.count("MatMulIntegerToFloat") == 2 and 0 < unseen_error(before, after.proto) < 0.04
+
+
+def test_the_transposes_lie_next_to_the_fp32_convs(only):
+    only(Form.PER_TENSOR)
+    before = model(
+        """(float[N,96,6,6] x) => (float[N,96,6,6] y) { a = Conv(x, w) s = Sigmoid(a) p = Mul(a, s)
+            d = Conv<group=128, pads=[1,1,1,1]>(p, k) m = GlobalAveragePool(d) t = Mul(m, d) y = Conv(t, v) }""",
+        w=weights(128, 96, 1, 1, scale=0.1), k=weights(128, 1, 3, 3), v=weights(96, 128, 1, 1),
+    )  # fmt: skip
+    after = quantize(before)
+    conv, nodes = after.node("Conv"), after.proto.graph.node
+    assert [node.op_type for node in nodes if conv.input[0] in node.output] == ["Transpose"]
+    assert {node.op_type for node in nodes if conv.output[0] in node.input} == {
+        "GlobalAveragePool",
+        "Transpose",
+    }
+    assert 0 < unseen_error(before, after.proto) < 0.04
+
+
+def test_a_huge_layer_is_judged_by_the_timings_of_the_others(monkeypatch):
+    monkeypatch.setattr(costs, "_MOST_TIMED_WEIGHTS", 96 * 128)
+    before = model(
+        "(float[N,T,96] x) => (float[N,T,256] y) { a = MatMul(x, w) r = Relu(a) y = MatMul(r, v) }",
+        w=weights(96, 128), v=weights(128, 256),
+    )  # fmt: skip
+    layers = said(quantize(before, tune=60, timer=(counting := timer())), "int8 layer")
+    assert counting.regions_timed == 1 and layers["y"].data["saved_ms"] > 2 * layers["a"].data["saved_ms"]
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,77 @@
 """Where 1x1 Convs that run as dense layers have to change the layout of their data.
 
 Such a layer works with its channels last. Elementwise ops work in any layout, so the Transposes between
-two such layers cancel if nothing else lies between them.
+two such layers cancel if nothing else lies between them. Next to an fp32 Conv, the runtime merges a Transpose
+with the reorder into its own blocked layout, so each is put as far out as it can go.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 
-from onnx_ir import Node
+from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.ops import ELEMENTWISE
-from onnxopt.graph.values import is_constant, is_pinned, readers
+from onnxopt.graph.values import dims, is_constant, is_pinned, only_reader, rank, readers, size, static_dim
+from onnxopt.rewrite import Builder
+
+# An activation function that is spelled out has at most this many nodes.
+_LONGEST_TAIL = 8
+
+
+def to_last(g: Builder, x: Value, spatial: int) -> Value:
+    return g.op("Transpose", x, perm=[0, *range(2, 2 + spatial), 1])
+
+
+def to_first(g: Builder, x: Value, spatial: int) -> Value:
+    return g.op("Transpose", x, perm=[0, 1 + spatial, *range(1, 1 + spatial)])
+
+
+def entering(g: Builder, conv: Node, spatial: int) -> Value:
+    """The Conv's input with its channels last. A squeeze-excite's gate is applied in that layout."""
+    x = first_input(conv)
+    product = x.producer()
+    if product is not None and kind(product) == "Mul" and only_reader(x) is conv:
+        for image, gate in itertools.permutations(given_inputs(product)):
+            shape = dims(gate) or ()
+            if dims(image) == dims(x) and len(shape) == 2 + spatial and set(shape[2:]) == {1}:
+                # The runtime would push two Transposes back through the Mul.
+                row = g.op("Reshape", gate, [0, *[1] * spatial, static_dim(gate, 1) or -1])
+                return g.op("Mul", to_last(g, image, spatial), row)
+    return to_last(g, x, spatial)
+
+
+def leaving(g: Builder, conv: Node, y: Value, spatial: int) -> dict[Value, Value]:
+    """The replacement that applies the Conv's activation function to `y`, then puts the channels first."""
+    result = conv.outputs[0]
+    copies = {result: y}
+    for node in _tail(result):
+        inputs = (None if value is None else copies.get(value, value) for value in node.inputs)
+        result = node.outputs[0]
+        copies[result] = g.op(kind(node), *inputs, like=node)
+    return {result: to_first(g, copies[result], spatial)}
+
+
+def _tail(result: Value) -> list[Node]:
+    """The most elementwise nodes that work on the value and on scalars alone, and give a single result."""
+    values, nodes, sealed = [result], list[Node](), 0
+
+    def is_ready(node: Node) -> bool:
+        is_local = kind(node) in ELEMENTWISE and node.graph is result.graph and node not in nodes
+        return is_local and all(
+            v in values or (is_constant(v) and rank(v) in (0, 1) and size(v) == 1) for v in given_inputs(node)
+        )
+
+    while len(nodes) < _LONGEST_TAIL:
+        if (node := next((each for v in values for each in readers(v) if is_ready(each)), None)) is None:
+            break
+        nodes.append(node)
+        if all(not is_pinned(value) and set(readers(value)) <= set(nodes) for value in values):
+            sealed = len(nodes)
+        values.append(node.outputs[0])
+    return nodes[:sealed]
 
 
 def sources(conv: Node) -> frozenset[Node | None]:

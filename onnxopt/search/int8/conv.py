@@ -137,6 +137,11 @@ class Conv(Unit):
             return self._static[form].build(g, copy.node(self.nodes[0]))
         return self._dense.build(g, copy, group, form)
 
+    def build_for_timing(self, g: Builder, copy: ModelCopy, form: Form) -> dict[Value, Value]:
+        if form.is_static or self._dense is None:
+            return self.build(g, copy, 0, form)
+        return self._dense.build_for_timing(g, copy, form)
+
 
 def dense_regions(convs: Sequence[Conv]) -> Iterator[tuple[list[Conv], int]]:
     """These Convs, run as dense layers, in groups that stay channels-last; and the elements at the edges."""

@@ -20,6 +20,7 @@ from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.process import RunFailed
 from onnxopt.runtime.timer import Entrant, Timer, region_entrant
 from onnxopt.search.int8.conv import Conv, dense_regions
+from onnxopt.search.int8.dense import Dense
 from onnxopt.search.int8.quantizable import Quantizable
 from onnxopt.search.int8.smoothing import FOLDED
 from onnxopt.search.int8.table import Table
@@ -46,6 +47,8 @@ _PASSES = {
 # Up to this many rows, reading the weights takes the time. With more, a block-wise kernel saves only a share
 # of what the others do.
 _FEW_ROWS, _BLOCKWISE_SHARE = 4, 0.4
+# Timing a layer holds a dozen copies of its weights, so a larger one than this is judged by the others.
+_MOST_TIMED_WEIGHTS = 2**24
 # What a change of layout alone costs, as a share of one that also quantizes.
 _LAYOUT_SHARE = 0.4
 
@@ -147,7 +150,7 @@ def measured_costs(job: Job, quantizable: Quantizable, choices: Sequence[Decisio
     known: dict[Hashable, Mapping[Form, float]] = {}
     rates = []
     for unit in quantizable.units:
-        if (key := unit.timing_key) in known:
+        if (key := unit.timing_key) in known or _is_huge(unit):
             continue
         job.progress(f"{job.options.precision}: timing {unit.name}")
         try:
@@ -160,6 +163,11 @@ def measured_costs(job: Job, quantizable: Quantizable, choices: Sequence[Decisio
                 known[key] = _time_whole(job.timer, quantizable.driver, unit)
         except RunFailed:
             known[key] = {}
+    known |= {
+        unit.timing_key: _extrapolated(unit, quantizable.units, known)
+        for unit in quantizable.units
+        if _is_huge(unit)
+    }
     # On a small tensor the cost of calling a kernel is all that shows.
     largest = [rate for _, rate in sorted(rates)[len(rates) // 2 :]]
     # What the tuner gains on a layer that stays in fp32 is lost to int8.
@@ -176,6 +184,23 @@ def measured_costs(job: Job, quantizable: Quantizable, choices: Sequence[Decisio
         for unit in quantizable.units
     }
     return Costs(quantizable, gains, statistics.median(largest or [_PER_ELEMENT]))
+
+
+def _is_huge(unit: Unit) -> bool:
+    return isinstance(unit, Dense) and unit.weights_after > _MOST_TIMED_WEIGHTS
+
+
+def _extrapolated(
+    unit: Unit, units: Sequence[Unit], known: Mapping[Hashable, Mapping[Form, float]]
+) -> dict[Form, float]:
+    """The estimated gains of a unit, corrected by how the largest timed one differed from its estimates."""
+    timed = (each for each in units if isinstance(each, Dense) and each.timing_key in known)
+    peer, gains = max(timed, key=lambda each: each.weights_after, default=None), {}
+    for form in unit.forms:
+        gains[form] = _estimated_gain(unit, form) / unit.repeats
+        if peer is not None and form in known[peer.timing_key] and _estimated_gain(peer, form) > 0:
+            gains[form] *= peer.repeats * known[peer.timing_key][form] / _estimated_gain(peer, form)
+    return gains
 
 
 def _time_whole(timer: Timer, driver: Driver, unit: Unit) -> dict[Form, float]:

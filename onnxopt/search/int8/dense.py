@@ -15,6 +15,7 @@ from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.values import Array, is_pinned, only_reader, readers, size
 from onnxopt.rewrite import Builder
 from onnxopt.search.int8.calibration import ActivationStats
+from onnxopt.search.int8.channels_last import entering, leaving, to_first, to_last
 from onnxopt.search.int8.equalization import Equalization
 from onnxopt.search.int8.linear import Linear
 from onnxopt.search.int8.params import QuantParams
@@ -234,16 +235,24 @@ class Dense(Unit):
                 return BlockWeights.joined([row] * count), np.zeros(count)
             return ChannelWeights.joined([row] * count), np.ones(count)
 
-        return self._build(g, copy, 0, form, stand_in)
+        return self._build(g, copy, 0, form, stand_in, alone=True)
 
     def _build(
-        self, g: Builder, copy: ModelCopy, group: int, form: Form, numbers: Callable[[Linear], _Numbers]
+        self,
+        g: Builder,
+        copy: ModelCopy,
+        group: int,
+        form: Form,
+        numbers: Callable[[Linear], _Numbers],
+        *,
+        alone: bool = False,
     ) -> dict[Value, Value]:
+        """The replacements for a group. A Conv takes its elementwise neighbours in, unless it is `alone`."""
         layers, smoothing = self._siblings[group].layers, self._fitted(form)[1]
         nodes = [copy.node(layer.node) for layer in layers]
         x, spatial = first_input(nodes[0]), len(self._seen.timed_shape) - 2
         if layers[0].is_conv:
-            x = g.op("Transpose", x, perm=[0, *range(2, 2 + spatial), 1])
+            x = to_last(g, x, spatial) if alone else entering(g, nodes[0], spatial)
         x = smoothing.build(g, x, is_private=not is_pinned(x) and set(readers(x)) == set(nodes))
         operands = () if form.is_blockwise else quantized(g, x, form, self._params(form, smoothing))
         replacements = {}
@@ -254,9 +263,10 @@ class Dense(Unit):
                 y = weights.multiply(g, copy, x, bias)
             else:
                 y = product(g, operands, form, self._stored(g, copy, layer, weights), weights.scale, bias)
-            if layer.is_conv:
-                y = g.op("Transpose", y, perm=[0, 1 + spatial, *range(1, 1 + spatial)])
-            replacements[result] = y
+            if layer.is_conv and not alone:
+                replacements |= leaving(g, node, y, spatial)
+            else:
+                replacements[result] = to_first(g, y, spatial) if layer.is_conv else y
         return replacements
 
     def _stored(self, g: Builder, copy: ModelCopy, layer: Linear, weights: ChannelWeights) -> Value:
