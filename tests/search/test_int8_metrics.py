@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onnxopt.errors import BadInput
-from onnxopt.search.int8.margin import input_bound, mean_bound, rate_bound
+from onnxopt.search.int8.margin import input_bound, mean_bound, rate_bound, stratified_bound
 from onnxopt.search.int8.metrics import fitting_metric, load_metric
 from tests.kit import feed_for, weights
 from tests.search.networks import mlp
@@ -65,6 +65,11 @@ def test_the_bound_covers_unseen_inputs(spread, count):
     bounds = np.array([input_bound(list(row[:count]), list(row[count : 2 * count])) for row in draws])
     assert (draws[:, 2 * count :] <= bounds[:, None]).mean() >= 0.95
     assert np.median(bounds) < math.exp(3 * spread + 0.2)
+
+
+def test_a_gap_between_prefills_and_steps_is_no_spread():
+    errors, kinds = [0.1, 0.3] * 8, ["step", "prefill"] * 8
+    assert 0.3 < stratified_bound(errors, kinds, 8) < 0.4 < stratified_bound(errors, [None] * 16, 8)
 
 
 def test_bounds_at_the_extremes():

@@ -94,7 +94,9 @@ class UnitMaker:
     def dense_and_tables(self, nodes: Sequence[Node]) -> Iterable[Unit]:
         tables = self._tables(nodes)
         layers = [layer for node in nodes if kind(node) != "Conv" and (layer := as_linear(node))]
-        forms = [*_DENSE_FORMS, *self._int4] if self._is_native else [Form.STATIC]
+        # Beside 4-bit weights, the other 8-bit forms would add error for little gain.
+        native = [Form.BLOCKS, *self._int4] if self._int4 else _DENSE_FORMS
+        forms = native if self._is_native else [Form.STATIC]
         for siblings in self._sharing(layers):
             members = [layer for each in siblings for layer in each.layers]
             # Other runtimes would not see a quantized layer behind the Transpose that a tie needs.

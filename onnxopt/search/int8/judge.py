@@ -14,7 +14,7 @@ from onnxopt.inputs.feeds import Trial
 from onnxopt.job import Job
 from onnxopt.runtime.loading import runnable
 from onnxopt.runtime.process import Feed
-from onnxopt.search.int8.margin import input_bound, mean_bound, rate_bound, root_mean_square
+from onnxopt.search.int8.margin import mean_bound, rate_bound, root_mean_square, stratified_bound
 from onnxopt.search.int8.metrics import Metric, fitting_metric
 from onnxopt.search.int8.split import SampleSplit
 
@@ -75,7 +75,8 @@ class Judge:
             measures[self._reported.name] = statistics.fmean(errors[:count])
         if self._metric is None:
             held_out, worst = distances[:count], max(distances)
-            bound = input_bound(held_out, distances[count:])
+            phases = [self._job.reference.sizes.axes.phase(trial.shapes) for trial in trials]
+            bound = stratified_bound(distances, phases, count)
             return Score(measures[RELATIVE], max(held_out), worst, max(bound, _SLACK * worst), measures)
         # A rate, such as that of wrong words, means something only over many samples.
         mean = measures[self._metric.name]

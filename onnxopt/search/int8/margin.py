@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -34,6 +34,21 @@ def input_bound(held_out: Sequence[float], others: Sequence[float]) -> float:
     freedom = _PRIOR_SAMPLES + sum(len(logs) - 1 for logs in groups)
     spread = math.sqrt(squares / freedom * (1 + 1 / len(held_out)))
     return math.exp(float(groups[0].mean()) + _student_quantile(freedom) * spread)
+
+
+def stratified_bound(errors: Sequence[float], kinds: Sequence[Hashable], held_out: int) -> float:
+    """As `input_bound`, for samples of several kinds, of which the first `held_out` are held out.
+
+    A decoder's prefills err more than its steps. That is no chance, so it need not count as spread.
+    """
+
+    def bound(places: Sequence[int]) -> float:
+        return input_bound(
+            [errors[at] for at in places if at < held_out], [errors[at] for at in places if at >= held_out]
+        )
+
+    strata = ([at for at, own in enumerate(kinds) if own == kind] for kind in set(kinds[:held_out]))
+    return min(bound(range(len(errors))), max(map(bound, strata)))
 
 
 def mean_bound(errors: Sequence[float]) -> float:
