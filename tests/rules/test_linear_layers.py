@@ -159,3 +159,17 @@ def test_a_transposed_product_swaps_its_factors(inner, count):
     text = f"""(float[3,4,3] p, float[3,3,3] v) => (float[3,3,4] y) {{
         t = Transpose<perm={inner}>(v)  m = MatMul(p, t)  y = Transpose<perm=[0,2,1]>(m) }}"""
     assert check(text).ops.count("Transpose") == count
+
+
+@pytest.mark.parametrize(
+    ("inner", "result"),
+    [("Gather<axis=2>(r, i0)", "float[?,?,?]"), ("Shape(s)", "int64[3]")],
+    ids=["part", "dims"],
+)
+def test_a_branch_keeps_what_it_reads_of_a_layer(inner, result):
+    text = f"""(float[N,6,8] x, bool c) => (float[N,6,16] y, {result} z) {{
+        p = MatMul(x, w)  s = Add(p, b)  r = Reshape(s, heads)  y = Gather<axis=2>(r, i1)
+        z = If(c) <then_branch = yes () => ({result} u) {{ u = {inner} }},
+                   else_branch = no () => ({result} v) {{ a = {inner}  v = Neg(a) }}> }}"""
+    constants = {"w": weights(8, 32), "b": weights(32), "heads": [0, 0, 2, 16], "i0": 0, "i1": 1}
+    check(text, choose=CONVS, sizes=[{"c": True}, {"c": False}], **constants)

@@ -141,3 +141,14 @@ def test_a_resize_to_a_multiple_of_its_input_gets_constant_scales(factor, is_con
     text = f"""(float[N,2,H,W] x) => (float[N,2,?,?] y) {{ shape = Shape(x)  sizes = Mul(shape, factors)
         y = Resize<mode="linear", coordinate_transformation_mode="{mode}">(x, , , sizes) }}"""
     assert (check(text, factors=[1, 1, factor, 4]).ops == ["Resize"]) == is_constant
+
+
+@pytest.mark.parametrize(
+    ("shape", "mode"), [("N,2,H", "half_pixel"), ("N,2,H,W", "tf_crop_and_resize")], ids=["signal", "crop"]
+)
+def test_a_resize_that_keeps_its_sizes(shape, mode):
+    count = len(shape.split(","))
+    text = f"""(float[{shape}] x) => (float[{",".join("?" * count)}] y) {{ shape = Shape(x)  sizes = Mul(shape, factors)
+        y = Resize<coordinate_transformation_mode="{mode}">(x, roi, , sizes) }}"""
+    roi = [0.0] * count + [1.0] * (count - 1) + [0.5]
+    assert "Shape" in check(text, factors=[1] * (count - 1) + [2], roi=roi).ops

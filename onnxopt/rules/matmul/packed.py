@@ -78,7 +78,9 @@ def _columns(g: Builder, layer: Layer, bias: Array | None, columns: Array) -> Va
 
 def _parts_of(value: Value) -> list[_Stretch]:
     """What the readers take of the value, if they take stretches of one axis that do not overlap."""
-    found = [_taken_by(reader) if first_input(reader) is value else [] for reader in readers(value)]
+    if any(node.graph is not value.graph or first_input(node) is not value for node in readers(value)):
+        return []
+    found = [_taken_by(node) for node in readers(value)]
     parts = sorted((part for each in found for part in each), key=lambda part: part.start)
     if not all(found) or len({part.axis for part in parts}) != 1:
         return []

@@ -106,7 +106,7 @@ class _RegionWriter(abc.ABC):
         replacements = {}
         for old in (value for value in new if value is not region.entry):
             outside = [node for node in readers(old) if node not in region.nodes]
-            if is_pinned(old) or any(kind(node) != "Shape" for node in outside):
+            if is_pinned(old) or any(kind(node) != "Shape" or node.graph is not g.graph for node in outside):
                 replacements[old] = self.leave(new[old], old)
             else:  # Leaving the form would be a copy, only to be measured.
                 replacements.update(remeasured(g, old, self.at_hand))

@@ -48,7 +48,13 @@ def constant_resize(g: Builder, node: Node, x: Value, sizes: Value) -> Outcome:
         return None
     if operand(node, "axes") or operand(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
         return None
-    # Runtimes multiply a length by its scale in float32, which is exact for these.
+    # A crop shortens the result of a scale, but not a size.
+    if operand(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+        return None
+    # Runtimes multiply a length by its scale in float32. That is exact for these factors and the sides of an
+    # image, but a signal may have more than 2²⁴ samples.
+    if len(source) < 4:
+        return None
     factors = [
         next((f for f in _FACTORS if f * have == want), 0) for have, want in zip(source, wanted, strict=True)
     ]
