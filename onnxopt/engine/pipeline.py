@@ -75,6 +75,11 @@ class Pipeline:
         """
         job, target = self.job, self.job.options.target_spec
         driver = job.driver(model, denied, limit=limit, inspector=inspector)
+        for conversion in job.conversions:
+            if conversion.caveat:
+                driver.journal.tell(
+                    Finding("interface", conversion.name, conversion.caveat, is_headline=True)
+                )
         driver.run(Stage.SIMPLIFY)
         self._scheduler.study(driver)
         driver.run(Stage.SIMPLIFY, Stage.RESTRUCTURE)

@@ -41,6 +41,11 @@ class Conversion(abc.ABC):
     def convert(self, model: Model) -> str:
         """Change the model, keeping its types and dims current. Returns what was changed, if anything."""
 
+    @property
+    def caveat(self) -> str:
+        """What the summary must say of results that were given up, and so are not compared."""
+        return ""
+
     def study(self, original: Model) -> None:  # noqa: B027
         """Learn what `sample` needs, without changing the model."""
 

@@ -59,6 +59,10 @@ class ZeroPadding(Conversion):
             _extend(self.options, model, model.graph, value, zeroed)
         return f"0 where {self._mask} is: {', '.join(self._outputs)}"
 
+    @property
+    def caveat(self) -> str:
+        return f"As asked, {', '.join(self._outputs)} now holds 0 wherever {self._mask} is 0."
+
     def _by_token(self, model: Model, mask: Value) -> list[Value]:
         """The float outputs whose second axis is the mask's, by proof or by its declared name."""
         g = _builder(self.options, model, model.graph)
@@ -97,6 +101,10 @@ class LastPosition(Conversion):
                 )
             self._cut(model, model.graph, value)
         return f"only the last position of {', '.join(names)}"
+
+    @property
+    def caveat(self) -> str:
+        return f"As asked, {', '.join(self.options.last_position)} now holds the last position only."
 
     def _cut(self, model: Model, graph: Graph, value: Value) -> None:
         """A merged decoder computes its logits in an If, and no rule moves a Slice into one."""

@@ -14,6 +14,7 @@ def test_zeros_at_padded_tokens_let_the_padding_be_cut():
     assert {"zero_padding", "trim_padding"} <= {
         each.rule for each in report.rewrites
     } and not report.rollbacks
+    assert any(each.is_headline and "0 wherever keep" in each.text for each in report.findings)
     assert list(after.graph.output) == list(EVERY_TOKEN.graph.output)
     for sizes in SIZES:
         feed = feed_for(EVERY_TOKEN, sizes)

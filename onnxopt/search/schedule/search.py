@@ -21,6 +21,8 @@ from onnxopt.search.variants import VariantBuilder
 _PLACE = "graph"
 # A Loop makes a model harder to read and costs a little on a small input, so it must gain this much.
 LEAST_GAIN = 1 + 2 * NOISE
+# A gain this large comes from work that is left out, which holds on any number of threads.
+_SAVES_WORK = 2.2
 _RACE_SECONDS = 0.6
 # An input that takes longer than this is thinned out, so that the other searches have time left.
 _RUN_MILLISECONDS = 150
@@ -108,6 +110,8 @@ class SplitSearch:
     def _loses_on_two_threads(self, variant: str) -> bool:
         """A small part gives threads little to share. A race that other programs disturbed shows nothing."""
         if self._job.options.threads != 1 or (os.cpu_count() or 1) < 2:
+            return False
+        if self._milliseconds[ORIGINAL] > _SAVES_WORK * self._milliseconds[variant]:
             return False
         race = self._race_on(self._workload[0][0], [ORIGINAL, variant], threads=2)
         return not race.is_disturbed and race.speedup(1).median * LEAST_GAIN < 1
