@@ -112,3 +112,11 @@ def test_a_second_run_and_the_portable_target_skip_nothing():
         "skip_padding"
         not in rewrite(rewrite(encoder()).proto).rules + rewrite(encoder(), target="portable").rules
     )
+
+
+def test_scores_for_relative_positions_are_no_mask():
+    projections = f"{APART} r0 = MatMul(x, places) r1 = Unsqueeze(r0, one) both0 = Add(r1, mask)"
+    proto = encoder(projections=projections, places=weights(64, 6), one=[1])
+    for node in (node for node in proto.graph.node if node.name.startswith("s1")):
+        node.input[1] = f"both0{node.name[-1]}"
+    assert "skip_padding" not in checked(proto, SIZES[:2]).rules

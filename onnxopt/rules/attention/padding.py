@@ -8,6 +8,7 @@ import numpy as np
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.analysis.affine import as_biased
+from onnxopt.analysis.batch import is_layer
 from onnxopt.analysis.layer import Layer, as_layer
 from onnxopt.analysis.prefixes import Claim, Step, prefix_patch, prefix_steps
 from onnxopt.analysis.sizes import SizeUnavailable
@@ -73,18 +74,23 @@ def is_wide(layer: Layer | None) -> bool:
 
 
 def may_be_padded(g: Builder, masks: Sequence[Value]) -> bool:
-    """Whether the caller has a say in the mask, and it has not been cut to its open keys already."""
+    """Whether the caller has a say in the mask, and it has not been cut to its open keys already.
+
+    What comes out of a layer, such as scores for relative positions, is too large to look at in every run.
+    """
     if may_be_padded not in g.memo:
-        given, cut = set(g.model.required_inputs), set[Value]()
+        given, unfit = set(g.model.required_inputs), set[Value]()
         for node in g.graph:
             if kind(node) in MEASURES:
                 continue
             inputs = reads(node)
             given.update(() if given.isdisjoint(inputs) else node.outputs)
-            cut.update(node.outputs if _cuts_by_data(node, given) or not cut.isdisjoint(inputs) else ())
-        g.memo[may_be_padded] = given, cut
-    given, cut = g.memo[may_be_padded]
-    return g.opset >= 11 and all(map(rank, masks)) and not given.isdisjoint(masks) and cut.isdisjoint(masks)
+            is_costly = is_layer(node) and not given.isdisjoint(inputs)
+            if is_costly or _cuts_by_data(node, given) or not unfit.isdisjoint(inputs):
+                unfit.update(node.outputs)
+        g.memo[may_be_padded] = given, unfit
+    given, unfit = g.memo[may_be_padded]
+    return g.opset >= 11 and all(map(rank, masks)) and not given.isdisjoint(masks) and unfit.isdisjoint(masks)
 
 
 def _cuts_by_data(node: Node, given: set[Value]) -> bool:
