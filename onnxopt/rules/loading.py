@@ -24,7 +24,9 @@ RuleSources: TypeAlias = RuleSource | Iterable[RuleSource]
 
 def custom_rules(given: RuleSources) -> list[Rule]:
     """The user's rules in the order given, ready to run before the built-in ones. Raises BadInput."""
-    sources = [given] if isinstance(given, str | ModuleType) or not isinstance(given, Iterable) else given
+    sources: Iterable[object] = [given]
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        sources = given
     built_in = catalog()
     rules = [
         r for r in dict.fromkeys(r for source in sources for r in _rules_in(source)) if r not in built_in
