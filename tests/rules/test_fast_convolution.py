@@ -177,3 +177,9 @@ def test_rows_run_in_the_blocked_layout_with_any_batch():
     for size in SIZES:
         feed = feed_for(before, size)
         assert_same(run(before, feed), run(after, feed, optimized=True))
+
+
+@pytest.mark.parametrize("variant", BY_ROWS)
+def test_rows_take_their_channel_count_from_the_weights(variant):
+    text = "(float[N,C,H,W] x) => (float[N,2,?,?] y) { y = Conv(x, w) }"
+    fast(text, variant, w=weights(2, 5, 3, 3), sizes=({"N": 2, "C": 5, "H": 9, "W": 4},))

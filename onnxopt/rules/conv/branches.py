@@ -42,11 +42,11 @@ class _Branch:
     def weights_with(self, other: _Branch) -> Array:
         """The weights of the sum of both branches."""
         total, (groups, outputs, inputs, *kernel) = self.weights.copy(), other.weights.shape
-        places = np.ix_(*([self.taps(a).index(tap) for tap in other.taps(a)] for a in range(len(kernel))))
+        places = [[self.taps(a).index(tap) for tap in other.taps(a)] for a in range(len(kernel))]
         for group, weights in enumerate(other.weights):
             own, within = divmod(group, groups // len(total))
-            rows, columns = (slice(within * count, (within + 1) * count) for count in (outputs, inputs))
-            total[own, rows, columns][(..., *places)] += weights
+            rows, columns = (range(within * count, (within + 1) * count) for count in (outputs, inputs))
+            total[own][np.ix_(rows, columns, *places)] += weights
         return total
 
 

@@ -83,7 +83,7 @@ class TileMethod:
             inputs * (a.span + 1.5 * _MOVE) + outputs * (a.outputs + _MOVE) for a in algorithms if a.span > 1
         )
         per_product = inputs * outputs + _MOVE * inputs + transforms
-        fetching = _MOVE * inputs * outputs
+        fetching: float = _MOVE * inputs * outputs
         if self.weights_first:  # The weights are not rearranged, but the tiles must fill whole vectors.
             tiles, fetching = tiles + -tiles % _BLOCK, fetching / 3
         return _TILE_HANDICAP * products * (tiles * per_product + fetching) if is_apt else math.inf

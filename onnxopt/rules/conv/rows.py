@@ -47,16 +47,19 @@ class _Rows:
     offsets: Value
 
 
-def _parts(g: Builder, image: Value) -> list[_Rows]:
+def _parts(g: Builder, image: Value, channels: int) -> list[_Rows]:
     """The image as rows, in runs of channels. What an earlier layer left as rows is read where it lies."""
     if (found := _gathered(image)) is not None:
         return [found]
     concat = image.producer()
     if concat is not None and kind(concat) == "Concat" and operand(concat, "axis") % 4 == 1:
         parts = given_inputs(concat)
-        if any(map(_gathered, parts)) and all(static_dim(part, 1) for part in parts):
-            return [rows for part in parts for rows in _parts(g, part)]
-    channels, height = static_dim(image, 1) or 0, size_of(g, image, [2])
+        counts = [static_dim(part, 1) or 0 for part in parts]
+        if any(map(_gathered, parts)) and all(counts):
+            return [
+                rows for part, count in zip(parts, counts, strict=True) for rows in _parts(g, part, count)
+            ]
+    height = size_of(g, image, [2])
     first_rows = _multiples(g, size_of(g, image, [0]), g.op("Mul", height, channels))
     starts = g.op("Add", g.op("Reshape", first_rows, [-1, 1, 1]), _count_to(g, height))
     return [_Rows(g.op("Flatten", image, axis=3), starts, _channel_offsets(g, channels, height))]
@@ -99,7 +102,7 @@ class _RowConvolution:
         # The runtime blocks a grouped Conv only if each group is made of whole blocks.
         self._inputs = conv.layer.in_channels + -conv.layer.in_channels % block
         self._outputs = conv.layer.out_channels + -conv.layer.out_channels % block
-        self._source = _parts(g, conv.x)
+        self._source = _parts(g, conv.x, conv.layer.in_channels)
         first = self._source[0]
         self._batch, self._height = size_of(g, first.starts, [0]), size_of(g, first.starts, [2])
         self._width = size_of(g, first.matrix, [1])
@@ -123,7 +126,7 @@ class _RowConvolution:
         # A row of the padding is read from the nearest edge, and then weighed with zero.
         is_inside = g.op("Cast", g.op("Equal", numbers, wanted), to=DataType.FLOAT)
         reads = self._reads(self._source, numbers, self._inputs, self._conv.layer.in_channels)
-        residuals = {value: _parts(g, value) for value in epilogue.residuals}
+        residuals = {value: _parts(g, value, self._conv.layer.out_channels) for value in epilogue.residuals}
         own = self._clamped(g.op("Add", self._tops, steps[: algorithm.outputs]), self._out_height)
         for parts in residuals.values():
             reads += self._reads(parts, own, self._outputs, self._conv.layer.out_channels)
