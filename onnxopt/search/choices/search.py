@@ -184,8 +184,9 @@ class ChoiceSearch:
             return
         while self._kept:
             times = self._race([[], self._kept], threads=2)
-            if times.is_disturbed or (speedup := times.speedup(1)).median >= LOSS or speedup.high >= 1:
-                self._holds_on_two_threads = not times.is_disturbed
+            speedup = times.speedup(1)
+            if times.is_disturbed or speedup.median >= LOSS or speedup.high >= 1:
+                self._holds_on_two_threads = not times.is_disturbed and speedup.median >= LOSS
                 return
             weakest = sorted(self._kept, key=lambda each: each.measurement.speedup)
             self._drop(weakest[: len(weakest) // 3 + 1], "the model loses with it on two threads")
