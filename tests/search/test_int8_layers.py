@@ -51,6 +51,14 @@ def test_a_table_is_taken_for_its_size_though_nothing_gets_faster():
     assert optimize(before, samples=texts(), tune=5, timer=timer(1))[1].tuning.int8 == {"y": "rows"}
 
 
+def test_a_table_that_something_else_reads_is_not_stored_twice():
+    before = model(
+        "(int64[N,T] ids) => (float[N,T,96] y, float[N,T,600] z) { y = Gather(table, ids) z = Einsum<equation=\"ntc,vc->ntv\">(y, table) }",
+        table=TABLE,
+    )  # fmt: skip
+    assert forms(quantize(before, samples=texts(), only=["cleanup"])) == {"y": "fp32"}
+
+
 def tied(head="y = MatMul(h, w)", w=TABLE.T):
     text = f"(int64[N,T] ids) => (float[N,T,96] e, float[N,T,600] y) {{ e = Gather(table, ids) h = Sin(e) {head} }}"
     return model(text, table=TABLE, **({} if w is None else {"w": w}))
@@ -127,6 +135,16 @@ def test_a_layer_in_a_loop(budget, is_quantized):
     after = quantize(before, max_error=budget, only=["cleanup"])
     assert ("MatMulIntegerToFloat" in ops_of(after.proto)) == is_quantized
     assert unseen_error(before, after.proto) < budget
+
+
+def test_a_layer_in_another_kind_of_subgraph_says_why_it_stays():
+    before = model(
+        """(float[N,T,96] x) => (float[N,T,96] y) { s = SequenceConstruct(x) m = SequenceMap(s) <
+            body = each (float[N,T,96] a) => (float[N,T,96] b) { b = MatMul(a, w) }>
+            y = ConcatFromSequence<axis=0>(m) }""",
+        w=weights(96, 96),
+    )  # fmt: skip
+    assert "inside a SequenceMap" in said(quantize(before, only=["cleanup"]), "int8 layer")["b"].text
 
 
 def lstm(outputs="y, h, c", settings="", directions=1, lengths=""):

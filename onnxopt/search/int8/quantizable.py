@@ -30,7 +30,7 @@ from onnxopt.search.int8.recurrent import is_lstm
 from onnxopt.search.int8.regions import RegionOp, active_ops, find_region_ops
 from onnxopt.search.int8.split import SampleSplit
 from onnxopt.search.int8.table import is_lookup
-from onnxopt.search.int8.unit import Assignment, Form, ModelCopy, Unit, forms_by_layer
+from onnxopt.search.int8.unit import Assignment, Form, ModelCopy, Unit, forms_by_layer, holders
 
 _UNREACHED = "no sample makes it run"
 _RULE = "quantize"
@@ -141,6 +141,8 @@ def _is_layer(node: Node) -> bool:
 
 def _obstacle(node: Node, options: Options) -> str | None:
     """Why the layer cannot be quantized, if it cannot."""
+    if others := [kind(holder) for holder in holders(node) if kind(holder) not in ("If", "Loop", "Scan")]:
+        return f"it is inside a {others[0]}, where it cannot be calibrated"
     if first_input(node).dtype not in (FLOAT, None) or (
         (layer := as_layer(node)) and layer.weight.dtype != FLOAT
     ):

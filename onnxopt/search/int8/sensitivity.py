@@ -14,15 +14,15 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.work import Shape
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import kind, owner
-from onnxopt.graph.values import FLOAT, Array, graph_of, name_of
+from onnxopt.graph.nodes import kind
+from onnxopt.graph.values import FLOAT, Array, name_of
 from onnxopt.job import Job
 from onnxopt.rewrite import ANY_OP, Builder, Outcome, Rule, Stage, op
 from onnxopt.runtime.loading import runnable
 from onnxopt.runtime.process import RunFailed
 from onnxopt.search.int8.judge import Judge
 from onnxopt.search.int8.split import SampleSplit
-from onnxopt.search.int8.unit import Inlet, ModelCopy, Unit
+from onnxopt.search.int8.unit import Inlet, ModelCopy, Unit, holders
 from onnxopt.search.variants import VariantBuilder
 
 # An error this large says only that the unit must stay as it is.
@@ -98,14 +98,10 @@ def _level(unit: Unit) -> float:
 def _noise(rng: np.random.Generator, inlet: Inlet, shape: Shape, mean_square: float) -> Array:
     channels = (shape[inlet.axis], *[1] * (-inlet.axis - 1))
     # In a loop, the shape may be another in each trip.
-    noise = rng.random(channels if _is_in_a_loop(inlet.node) else shape, np.float32) - np.float32(0.5)
+    is_in_a_loop = "Loop" in map(kind, holders(inlet.node))
+    noise = rng.random(channels if is_in_a_loop else shape, np.float32) - np.float32(0.5)
     noise += _SYSTEMATIC * (rng.random(channels, np.float32) - np.float32(0.5))
     return noise * np.float32(math.sqrt(12 * inlet.gain * mean_square))
-
-
-def _is_in_a_loop(node: Node) -> bool:
-    holder = owner(graph_of(node))
-    return holder is not None and (kind(holder) == "Loop" or _is_in_a_loop(holder))
 
 
 def _inlet_rule(model: Model, names: Mapping[Inlet, str]) -> Rule:

@@ -42,6 +42,8 @@ _READERS = CONTRACTIONS | RECURRENT | VIEWS | {"Gather"}
 _INT8_SHARES = (1.0, 0.75, 0.4, 0.0)
 # A smaller saving, in bytes or as a share of the file, is not worth an error.
 _LEAST_BYTES, _LEAST_SHARE = 256 * 1024, 0.05
+# int8 must save this share of the file more than fp16 does.
+_LEAST_INT8_SHARE = 0.08
 # A slice with fewer weights than this would spend too much on its scale.
 _LEAST_SLICE = 16
 _HALF = np.finfo(np.float16)
@@ -66,10 +68,16 @@ def choose_storage(
     weights = {name_of(value): np.asarray(constant(value)) for value in _weights(driver.model, kept)}
     whole = sum(bytes_of(value) for value in driver.model.values())
     least = 1 if was_half else max(_LEAST_BYTES, _LEAST_SHARE * whole)
-    tries = [types for types in _tries(weights) if _saved_bytes(weights, types) >= least]
-    variants = VariantBuilder(job, driver) if tries else None
+    tries = _tries(weights)
+    # The error of int8 is a risk on unseen inputs, and that of fp16 next to none.
+    in_half = _saved_bytes(weights, tries[-1])
+    tries = [
+        each for each in tries[:-1] if _saved_bytes(weights, each) >= in_half + _LEAST_INT8_SHARE * whole
+    ] + tries[-1:]
+    if not (tries := [types for types in tries if _saved_bytes(weights, types) >= least]):
+        return None
+    variants = VariantBuilder(job, driver)
     for types in tries:
-        assert variants is not None
         job.progress(f"{job.options.precision}: storing {len(types)} more weights narrowly")
         copy = variants.copy()
         copy.run_rules([storage_rule(types)])

@@ -10,7 +10,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
-from onnxopt.graph.values import FLOAT, Array, constant, is_constant, rank, size, static_dim
+from onnxopt.graph.values import FLOAT, Array, constant, is_constant, rank, readers, size, static_dim
 from onnxopt.rewrite import Builder
 from onnxopt.search.int8.calibration import ActivationStats
 from onnxopt.search.int8.linear import Linear
@@ -46,7 +46,9 @@ class Table(Unit):
         super().__init__([[node] for node in lookups])
         self.weight, self.forms = first_input(lookups[0]), forms
         self.matrix = np.asarray(constant(self.weight))
-        self.weights_before = self.weights_after = self.matrix.size
+        # Another reader would keep the fp32 table in the file.
+        self.weights_before = self.matrix.size if set(readers(self.weight)) <= set(lookups) else 0
+        self.weights_after = self.matrix.size
         self.inlets = [Inlet(node, each.shapes) for node, each in zip(lookups, seen, strict=True)]
         pooled = ActivationStats.pooled(seen)
         self.shapes = {lookups[0].outputs[0]: pooled.timed_shape}

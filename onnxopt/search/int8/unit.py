@@ -14,7 +14,8 @@ from onnx_ir import Node, Value
 from onnxopt.analysis.work import Shape
 from onnxopt.graph.marks import SHARED
 from onnxopt.graph.model import Model
-from onnxopt.graph.values import Array, name_of, new_constant
+from onnxopt.graph.nodes import owner
+from onnxopt.graph.values import Array, graph_of, name_of, new_constant
 from onnxopt.rewrite import Builder
 
 # Errors are estimated on this many positions and output channels.
@@ -159,6 +160,12 @@ Assignment: TypeAlias = dict[Unit, Form]
 def forms_by_layer(assignment: Assignment) -> dict[str, str]:
     """The assignment as a plan holds it: the key of each layer's form, by the name of its node."""
     return {name_of(node): form.key for unit, form in assignment.items() for node in unit.nodes}
+
+
+def holders(node: Node) -> list[Node]:
+    """The nodes in whose subgraphs this one lies, the innermost first."""
+    holder = owner(graph_of(node))
+    return [] if holder is None else [holder, *holders(holder)]
 
 
 def some(array: Array, axis: int = 0) -> Array:
