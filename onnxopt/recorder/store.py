@@ -58,10 +58,13 @@ class Store:
         names += [f"{stem}-{fingerprint[:8]}", f"{stem}-{fingerprint}"]
         with locked(root):
             for folder in (root / name for name in names):
-                known = _read(folder)
-                if not folder.exists() or known.get("fingerprint") == fingerprint:
-                    folder.mkdir(exist_ok=True)
-                    self._write(folder, known or {"runs": 0, "sizes": [], "strata": {}, "samples": {}})
+                if not folder.exists():
+                    folder.mkdir()
+                    self._write(folder, {"runs": 0, "sizes": [], "strata": {}, "samples": {}})
+                    return folder
+                # Another process may be updating it, under the folder's own lock, so it is only read here.
+                self._workload = _read(folder)
+                if self._workload.get("fingerprint") == fingerprint:
                     return folder
         raise FileExistsError(f"{folder} holds other files")
 

@@ -167,7 +167,7 @@ def test_inputs_near_their_centre_keep_their_digits(steps):
         ("y = LpNormalization<axis=1>(c)", True),
         ("y = Hardmax(c)", True),
         ("r = Relu(c)  m = Conv(r, v)  y = Hardmax(m)", False),
-        ("s = Add(c, x)  y = LpNormalization<axis=1>(s)", False),
+        ("n = Sin(x)  s = Add(c, n)  y = LpNormalization<axis=1>(s)", False),
     ],
 )
 def test_no_fast_convolution_leaks_into_silence(tail, stays):

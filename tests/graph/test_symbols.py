@@ -54,10 +54,10 @@ def test_either_side_of_a_broadcast_may_be_one():
 def test_symbols_go_with_their_model():
     def atoms():
         gc.collect()
-        return sum(type(each) is symbols._Atom for each in gc.get_objects())
+        return [each for each in gc.get_objects() if type(each) is symbols._Atom]
 
     before, size = atoms(), symbols.new_symbol()
     assert size // 2 == size // 2 != size // 3
-    assert atoms() == before + 3
+    assert len(atoms()) == len(before) + 3
     del size
-    assert atoms() == before
+    assert len(atoms()) == len(before)

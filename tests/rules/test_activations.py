@@ -130,7 +130,7 @@ def test_portable_target_has_no_fused_ops():
     [
         ("c = Conv(x, w)  r = Relu(c)  y = Sub(r, c)", "c is also read by y"),
         (
-            "c = Conv(x, w)  d = Conv(x, v)  s = Add(c, d)  y = Relu(s)",
+            "c = Conv(x, w)  n = Sin(x)  d = Conv(n, v)  s = Add(c, d)  y = Relu(s)",
             "fuses Conv, Add and activation itself",
         ),
         ("c = ConvTranspose(x, t)  y = Relu(c)", "no fused kernel for Relu after ConvTranspose"),
