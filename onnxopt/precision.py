@@ -31,7 +31,7 @@ PRECISIONS = {
     "fp16": Precision(0.01, stores_fp16=True, computes_fp16=True),
     "fp16-weights": Precision(0.01, stores_fp16=True),
     "int8": Precision(0.05, tune_seconds=120.0, is_quantized=True, worth_of_size=0.5),
-    "int4": Precision(0.3, tune_seconds=120.0, is_quantized=True, has_int4=True, worth_of_size=10.0),
+    "int4": Precision(0.4, tune_seconds=120.0, is_quantized=True, has_int4=True, worth_of_size=10.0),
 }
 # The built-in values of --metric, each with its default of --max-error.
 METRIC_BUDGETS = {"top1": 0.03, "cosine": 0.001, "kl": 0.01, "iou": 0.05}

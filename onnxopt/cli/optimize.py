@@ -129,7 +129,7 @@ _HEADINGS = {
     "--max-error",
     type=float,
     metavar="E",
-    help="Relative L2 error allowed on each output.  [default: fp16 0.01, int8 0.05, int4 0.3]",
+    help="Relative L2 error allowed on each output.  [default: fp16 0.01, int8 0.05, int4 0.4]",
 )
 @click.option(
     "--metric",
