@@ -16,6 +16,7 @@ from onnxopt.graph.nodes import given_inputs, kind, operand
 from onnxopt.graph.ops import ALL_CONVOLUTIONS, GLOBAL_POOLS, POOLS
 from onnxopt.graph.shapes.symbols import Dim, at_most, broadcast_sides, product, quotient
 from onnxopt.graph.values import dims, elements, set_dims, static_dim
+from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder
 
 # How many values back the search for a proof goes.
@@ -26,6 +27,17 @@ def never_empty(value: Value, axes: Iterable[int]) -> bool:
     """Whether none of these axes of the value has the size 0 in a run that gets as far as the value."""
     shape = dims(value)
     return shape is not None and _are_positive([shape[axis] for axis in axes], value)
+
+
+def leaves_pixels(pool: Node) -> bool:
+    """Whether the pool's result has pixels. Unlike a Conv, it may make none of an image that is too small."""
+    if kind(pool) in GLOBAL_POOLS:
+        return True
+    if (geometry := window(pool)) is None:  # It pads as much as it needs.
+        return max(operand(pool, "dilations") or [1]) == 1
+    # ONNX Runtime keeps a first window that overhangs by less than a stride.
+    axes = enumerate(zip(geometry.growth, geometry.strides, strict=True), start=2)
+    return all(growth > -stride or static_dim(pool.outputs[0], axis) for axis, (growth, stride) in axes)
 
 
 def proven_nonzero(node: Node) -> Dim:
@@ -99,7 +111,7 @@ def _demands(node: Node) -> Iterable[Dim]:
     if op in ALL_CONVOLUTIONS:
         return result[2:]
     if op in POOLS | GLOBAL_POOLS:
-        return source[1:] + result[2:]
+        return source[1:] + (result[2:] if leaves_pixels(node) else ())
     if op == "Pad" and operand(node, "mode") != "constant":
         grown = [(a, b) for a, b in zip(source, result, strict=False) if at_most(a + 1, b)]
         return [size for pair in grown for size in pair]

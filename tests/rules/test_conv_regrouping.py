@@ -81,11 +81,40 @@ def test_hidden_channels_in_slices(middle, kernel, ops):
         ("GlobalAveragePool", True),
         ("AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], count_include_pad=1>", False),
         ("AveragePool<kernel_shape=[2,2]>", False),
+        ("AveragePool<kernel_shape=[3,3], strides=[2,2]>", False),
+        ("AveragePool<kernel_shape=[2,2], strides=[2,2], count_include_pad=1>", False),
     ],
 )
 def test_average_before_conv(pool, fires):
     text = f"(float[N,3,H,W] x) => (float[N,16,?,?] y) {{ c = Conv(x, w, b)  y = {pool}(c) }}"
     on_runtime("average_before_conv", text, fires=fires, w=weights(16, 3, 1, 1), b=weights(16))
+
+
+@pytest.mark.parametrize(("pixels", "bias"), [("H,W", 0), ("2,5", 1)])
+def test_average_with_counted_zeros_moves_where_they_thin_no_bias_out(pixels, bias):
+    text = f"""(float[N,3,{pixels}] x) => (float[N,16,?,?] y) {{
+        c = Conv(x, w, b)  y = AveragePool<kernel_shape=[2,2], strides=[2,2], count_include_pad=1>(c) }}"""
+    on_runtime(
+        "average_before_conv", text, w=weights(16, 3, 1, 1), b=weights(16) * bias, sizes=({}, {"H": 1})
+    )
+
+
+@pytest.mark.parametrize(("kernel", "needs_if"), [(2, False), (3, True)])
+def test_a_pool_can_leave_an_empty_image(kernel, needs_if):
+    text = f"""(float[N,16,H,W] x) => (float[N,16,?,?] y) {{
+        p = MaxPool<kernel_shape=[{kernel},{kernel}], strides=[2,2]>(x)  y = Resize<mode="linear">(p, , scales) }}"""
+    result = on_runtime("bilinear_resize_in_blocks", text, scales=[1.0, 1, 2, 2], sizes=({}, {"W": 1}))
+    assert ("If" in result.ops) == needs_if
+
+
+@pytest.mark.parametrize("scale", [1e20, 1e-23])
+def test_layers_stay_apart_if_their_product_does_not_fit_a_float(scale):
+    parts = {"u": weights(4, 4, scale=scale), "v": weights(4, 4, scale=scale, seed=1), "sizes": ()}
+    text = "(float[N,4] x) => (float[N,4] y) { a = MatMul(x, u)  y = MatMul(a, v) }"
+    on_runtime("compose_linear_layers", text, fires=False, **parts)
+    parts.update({name: parts[name][..., None, None] for name in "uv"})
+    text = "(float[N,4,H,W] x) => (float[N,4,H,W] y) { a = Conv(x, u)  y = Conv(a, v) }"
+    chosen("compose_convs", text, fires=False, **parts)
 
 
 SIZES_OF_Z = "shape = Shape<start=2>(z)  outer = Shape<end=2>(x)  sizes = Concat<axis=0>(outer, shape)"
@@ -148,7 +177,12 @@ def test_resize_by_scales_as_matmuls(scale, fires, opset):
     ("count", "source", "resize", "ops"),
     [
         (16, "Abs(x)", "<mode='linear'>(s, , scales)", ["Abs", "Size", "Greater", "If"]),
-        (16, "MaxPool<kernel_shape=[2,2]>(x)", "<mode='linear'>(s, , scales)", ["MaxPool", "Conv", "Resize"]),
+        (
+            16,
+            "MaxPool<kernel_shape=[2,2], pads=[0,0,1,1]>(x)",
+            "<mode='linear'>(s, , scales)",
+            ["MaxPool", "Conv", "Resize"],
+        ),
         (8, "Abs(x)", "<mode='linear'>(s, , scales)", None),
         (16, "Abs(x)", "<mode='cubic'>(s, , scales)", None),
         (16, "Abs(x)", "<mode='linear'>(s, , uneven)", None),
@@ -263,6 +297,7 @@ def test_bilinear_resize_if_whole(count, attributes, fires):
         ("kernel_shape=[7,9], pads=[3,4,3,4]", True),
         ('kernel_shape=[8,8], auto_pad="SAME_UPPER"', True),
         ("kernel_shape=[5,5], pads=[2,2,2,2]", False),
+        ("kernel_shape=[7,7], pads=[3,3,2,3]", False),
         ("kernel_shape=[7,7], pads=[3,3,3,3], strides=[2,2]", False),
     ],
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.blocked import channels
+from onnxopt.analysis.emptiness import leaves_pixels
 from onnxopt.graph.nodes import operand
 from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
@@ -20,6 +21,8 @@ def separable_max_pool(g: Builder, node: Node, x: Value) -> Outcome:
     if geometry is None or channels(x) is None or len(node.outputs) > 1 or operand(node, "ceil_mode"):
         return None
     if min(geometry.kernel) < _LEAST_SIDE or max(*geometry.strides, *geometry.dilations) > 1:
+        return None
+    if not leaves_pixels(node):  # The second pool would reject an empty image.
         return None
     (height, width), (top, left, bottom, right) = geometry.kernel, geometry.pads
     columns = g.op("MaxPool", x, kernel_shape=[height, 1], pads=[top, 0, bottom, 0])

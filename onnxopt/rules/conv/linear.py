@@ -5,9 +5,11 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import narrowed
+from onnxopt.analysis.emptiness import leaves_pixels
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import kind, operand
-from onnxopt.graph.values import readers
+from onnxopt.graph.values import readers, static_dim
 from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 from onnxopt.rules.conv.common import as_convolution
@@ -45,8 +47,10 @@ def compose_convs(g: Builder, inner: Node, outer: Node) -> Outcome:
     a, b = first.weights(), second.layer.weights()[0, :, :, 0]
     if len(b) * a[0].size > a.size + b.size:
         return None
-    weights = np.tensordot(b, a.astype(np.float64), 1).astype(np.float32)
-    bias = (b @ first.layer.bias() + second.layer.bias()).astype(np.float32)
+    weights = narrowed(np.tensordot(b, a.astype(np.float64), 1), first.x)
+    bias = narrowed(b @ first.layer.bias() + second.layer.bias(), first.x)
+    if weights is None or bias is None:
+        return None
     return g.replace(g.op("Conv", first.x, weights, bias, like=inner))
 
 
@@ -61,7 +65,14 @@ def average_before_conv(g: Builder, node: Node, pool: Node) -> Outcome:
         geometry = window(pool)
         if geometry is None or max(geometry.strides) == 1 or max(geometry.dilations) > 1:
             return None
+        if not leaves_pixels(pool):  # The Conv would reject an empty image.
+            return None
+        overhangs = any(
+            (static_dim(conv.x, axis) or 1) + growth < 1
+            for axis, growth in enumerate(geometry.growth, start=2)
+        )
+        has_zeros = overhangs or any(geometry.pads) or operand(pool, "ceil_mode")
         # Zeros that count would thin the bias out.
-        if operand(pool, "count_include_pad") and (any(geometry.pads) or operand(pool, "ceil_mode")):
+        if operand(pool, "count_include_pad") and has_zeros and conv.layer.bias().any():
             return None
     return g.replace(g.op("Conv", g.op(kind(pool), conv.x, like=pool), *node.inputs[1:], like=node))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
-from onnxopt.analysis.affine import as_biased, swamps
+from onnxopt.analysis.affine import as_biased, narrowed, swamps
 from onnxopt.analysis.layer import as_layer
 from onnxopt.analysis.reshapes import reshape
 from onnxopt.analysis.rounding import reorders
@@ -52,9 +52,9 @@ def compose_linear_layers(g: Builder, node: Node, w: Value) -> Outcome:
         return None
     later = second.weights()[0, :, :, 0].T
     bias = (first.bias() + (biased.bias if biased else 0)) @ later + second.bias()
-    if swamps(bias, w):
+    if swamps(bias, w) or (matrix := narrowed(first.matrix() @ later, w)) is None:
         return None
-    result = g.op("MatMul", first.x, (first.matrix() @ later).astype(np.float32))
+    result = g.op("MatMul", first.x, matrix)
     result = g.op("Add", result, bias.astype(np.float32)) if bias.any() else result
     chain = [first.node, *([biased.add] if biased else []), *views]
     at_hand = [value for value in measured_by(views) if value.producer() not in chain]
