@@ -34,7 +34,7 @@ def leaves_pixels(pool: Node) -> bool:
     if kind(pool) in GLOBAL_POOLS:
         return True
     if (geometry := window(pool)) is None:  # It pads as much as it needs.
-        return max(operand(pool, "dilations") or [1]) == 1
+        return all(step == 1 for step in operand(pool, "dilations") or ())
     # ONNX Runtime keeps a first window that overhangs by less than a stride.
     axes = enumerate(zip(geometry.growth, geometry.strides, strict=True), start=2)
     return all(growth > -stride or static_dim(pool.outputs[0], axis) for axis, (growth, stride) in axes)

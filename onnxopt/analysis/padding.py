@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from onnx_ir import Node
+from onnx_ir import Node, Value
 
-from onnxopt.graph.nodes import DYNAMIC, kind, operand
-from onnxopt.graph.values import is_pinned, readers
+from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand
+from onnxopt.graph.values import is_pinned, readers, static_dim
 from onnxopt.graph.window import Window, window
 from onnxopt.rewrite import Builder, Declined
 
@@ -15,6 +15,18 @@ def fill_value(pad: Node) -> float | None:
     if operand(pad, "mode") != "constant" or fill is DYNAMIC:
         return None
     return float((fill or [0])[0] if isinstance(fill, list) else fill)
+
+
+def may_overhang(geometry: Window, x: Value) -> bool:
+    """Whether the window can be larger than the padded image, which ONNX Runtime's pools let pass."""
+    return any((static_dim(x, axis) or 1) + added < 1 for axis, added in enumerate(geometry.growth, start=2))
+
+
+def counts_zeros(pool: Node, geometry: Window) -> bool:
+    """Whether an AveragePool can take zeros from outside the image into an average."""
+    x = first_input(pool)
+    leaves_image = any(geometry.pads) or operand(pool, "ceil_mode") or may_overhang(geometry, x)
+    return bool(leaves_image and operand(pool, "count_include_pad"))
 
 
 def absorb_pad(g: Builder, pad: Node, reader: Node) -> Window | Declined:

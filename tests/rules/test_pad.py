@@ -92,6 +92,13 @@ def test_a_conv_proves_that_the_input_of_a_pool_is_not_empty():
     check(text, pads=RING, w=W, becomes=["Conv", "Tanh", "AveragePool"])
 
 
+def test_an_average_keeps_its_pad_where_it_may_overhang_a_thin_image():
+    text = """(float[N,2,H,W] x) => (float[N,3,?,?] y) {
+        c = Conv<pads=[1,1,1,1]>(x, w)  t = Tanh(c)  p = Pad(t, pads)
+        y = AveragePool<kernel_shape=[4,4], strides=[2,2]>(p) }"""
+    check(text, pads=RING, w=W, sizes=[{"H": 1}], declines="may overhang")
+
+
 def test_zeros_cannot_win_after_a_relu():
     text = "(float[N,2,6,6] x) => (float[N,2,6,6] y) { r = Relu(x)  p = Pad(r, pads)  y = MaxPool<kernel_shape=[3,3]>(p) }"
     check(text, pads=RING, becomes=["Relu", "MaxPool"])

@@ -61,6 +61,12 @@ def test_only_zeros_are_constant_under_padding(body, last):
     assert widths(chain(body, last, **parts))[0] == (5, 3)
 
 
+def test_only_zeros_are_constant_where_an_average_may_overhang_a_thin_image():
+    body = "m = AveragePool<kernel_shape=[2,2], strides=[2,2], count_include_pad=1>(a)"
+    parts = {"b": [1.0, 0.0, 1.0, 1.0, 2.0, 1.0], "v": weights(2, 6, 1, 1)}
+    assert widths(chain(body, sizes=[{"H": 1}], **parts))[0] == (5, 3)
+
+
 def test_unread_channels_go_with_their_filters():
     result = chain(
         "m = InstanceNormalization(a, b, b)", w=weights(6, 3, 1, 1), v=pruned(2, 6, 3, 3, columns=[0])

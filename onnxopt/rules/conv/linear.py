@@ -7,9 +7,10 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import narrowed
 from onnxopt.analysis.emptiness import leaves_pixels
+from onnxopt.analysis.padding import counts_zeros
 from onnxopt.analysis.rounding import reorders
-from onnxopt.graph.nodes import kind, operand
-from onnxopt.graph.values import readers, static_dim
+from onnxopt.graph.nodes import kind
+from onnxopt.graph.values import readers
 from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 from onnxopt.rules.conv.common import as_convolution
@@ -67,12 +68,7 @@ def average_before_conv(g: Builder, node: Node, pool: Node) -> Outcome:
             return None
         if not leaves_pixels(pool):  # The Conv would reject an empty image.
             return None
-        overhangs = any(
-            (static_dim(conv.x, axis) or 1) + growth < 1
-            for axis, growth in enumerate(geometry.growth, start=2)
-        )
-        has_zeros = overhangs or any(geometry.pads) or operand(pool, "ceil_mode")
         # Zeros that count would thin the bias out.
-        if operand(pool, "count_include_pad") and has_zeros and conv.layer.bias().any():
+        if counts_zeros(pool, geometry) and conv.layer.bias().any():
             return None
     return g.replace(g.op("Conv", g.op(kind(pool), conv.x, like=pool), *node.inputs[1:], like=node))

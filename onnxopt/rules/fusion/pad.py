@@ -4,7 +4,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.clamp import bounds
 from onnxopt.analysis.emptiness import never_empty
-from onnxopt.analysis.padding import absorb_pad, fill_value
+from onnxopt.analysis.padding import absorb_pad, fill_value, may_overhang
 from onnxopt.graph.nodes import kind, operand
 from onnxopt.graph.ops import POOLS
 from onnxopt.graph.values import is_float
@@ -48,6 +48,8 @@ def fold_pad_into_pool(g: Builder, pool: Node, pad: Node, x: Value) -> Outcome:
         own = window(pool)
         if own is not None and any(own.pads) and not operand(pool, "count_include_pad"):
             return Declined("the pool does not count its own padding")
+        if may_overhang(padded, x) and not operand(pool, "count_include_pad"):
+            return Declined("the pool may overhang a thin image, and would then count more zeros")
         settings = {"count_include_pad": 1}
     # A Pad that repeats the edge rejects an empty axis itself.
     if fill is not None and not never_empty(x, range(2, 2 + len(padded.kernel))):

@@ -9,7 +9,7 @@ from onnxopt.analysis.affine import as_affine
 from onnxopt.analysis.channels import ChannelCluster
 from onnxopt.analysis.emptiness import never_empty
 from onnxopt.analysis.layer import Layer, as_layer
-from onnxopt.analysis.padding import fill_value
+from onnxopt.analysis.padding import counts_zeros, fill_value
 from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand
 from onnxopt.graph.ops import ELEMENTWISE, MAX_POOLS, PICKING, RESIZES
 from onnxopt.graph.values import Array, constant, is_float, numpy_dtype, rank, size
@@ -68,10 +68,7 @@ def _after(g: Builder, cluster: ChannelCluster, node: Node, found: dict[Value, A
     if op == "Pad":
         return _only(fill_value(node), level) if operand(node, "mode") == "constant" else level
     if op == "AveragePool" and (geometry := window(node)) is not None:
-        counts_padding = operand(node, "count_include_pad") and (
-            any(geometry.pads) or operand(node, "ceil_mode")
-        )
-        return _only(0, level) if counts_padding else level
+        return _only(0, level) if counts_zeros(node, geometry) else level
     if op in _KEEPING_ZERO:
         return _only(0, level)
     return _elementwise(g, cluster, node, found) if op in ELEMENTWISE else np.full(1, np.nan)
