@@ -304,3 +304,8 @@ def test_bilinear_resize_if_whole(count, attributes, fires):
 def test_separable_max_pool(attributes, fires):
     text = f"(float[N,3,H,W] x) => (float[N,3,?,?] y) {{ y = MaxPool<{attributes}>(x) }}"
     on_runtime("separable_max_pool", text, fires=fires)
+
+
+def test_a_prelu_with_only_tiny_slopes_stays():
+    text = "(float[N,2,3,3] x) => (float[N,2,3,3] y) { y = PRelu(x, a) }"
+    check(text, a=np.full((2, 1, 1), 1e-5, np.float32), choose={"prelu_by_relu": ""}, becomes=["PRelu"])

@@ -8,12 +8,13 @@ from onnx_ir import Node, Value
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import kind, operand
 from onnxopt.graph.values import FLOAT, broadcasts_into, constant, dims, size
-from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
+from onnxopt.rewrite import Builder, Declined, Outcome, Stage, const, op, rule
 
 # Above this, tanh(softplus(x)) is 1 in float32, and the square of exp(x) is still finite.
 _MISH_IS_LINEAR = 20.0
 # A steeper slope would magnify the rounding error of x.
 _STEEPEST_SLOPE = 4
+_FLATTEST_SLOPE = 0.01
 # Fewer numbers take less time than calling several kernels does.
 _LEAST_SIZE = 4096
 
@@ -57,5 +58,7 @@ def prelu_by_relu(g: Builder, x: Value, slope: Value) -> Outcome:
         return None
     if not (np.abs(slopes) <= _STEEPEST_SLOPE).all():
         return None
+    if 0 < np.abs(slopes).max(initial=0) < _FLATTEST_SLOPE:
+        return Declined("its slopes are so small that the rounding of x would swamp a·x")
     below = g.op("Relu", g.op("Mul", x, np.full_like(slopes, -1)))
     return g.replace(g.op("Add", g.op("Mul", below, np.asarray(1 - slopes)), x))

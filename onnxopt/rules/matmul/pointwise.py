@@ -183,7 +183,9 @@ class _AsImage(_RegionWriter):
         image = next((node.outputs[0] for node in self.region.nodes if kind(node) == "Transpose"), None)
         if image is None:
             return None
-        convolved = (node.outputs[0] for node in readers(image) if kind(node) == "Conv")
+        # A Conv rejects an empty image, but one in a branch need not run.
+        beside = (node for node in readers(image) if node.graph is image.graph)
+        convolved = (node.outputs[0] for node in beside if kind(node) == "Conv")
         is_proven = never_empty(image, (2, 3)) or _pixels_of(image) in map(_pixels_of, convolved)
         return _pixels_of(image) if is_proven else None
 
