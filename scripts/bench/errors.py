@@ -10,7 +10,7 @@ TINY = float(np.finfo(np.float32).tiny)
 
 
 def largest_difference(expected: np.ndarray, actual: np.ndarray) -> float:
-    return float(np.abs(actual - expected).max() / max(np.abs(expected).max(), TINY))
+    return float(np.abs(actual - expected).max(initial=0) / np.abs(expected).max(initial=TINY))
 
 
 def relative_l2(expected: np.ndarray, actual: np.ndarray) -> float:

@@ -65,6 +65,7 @@ def _draw_group(panel: plt.Axes, title: str, models: dict[str, dict[str, float |
     panel.set_xticks(range(len(names)), names, rotation=90)
     panel.set_xlim(-1, len(names))
     panel.set_title(f"{title}\n{' / '.join(f'{mean:.2f}x' for mean in means)}", fontsize=9)
+    panel.set_axisbelow(True)
     panel.grid(color="#eeeeee")
     panel.spines[["top", "right"]].set_visible(False)
 

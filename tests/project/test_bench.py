@@ -2,10 +2,12 @@
 
 import math
 
+import numpy as np
 import pytest
 
 from scripts.bench import tables, workload_tables
 from scripts.bench.contenders import ORIGINAL, Onnxopt, Peer
+from scripts.bench.errors import largest_difference, worst_output
 from scripts.bench.results import Result
 from scripts.bench.rows import Contest, Row
 from scripts.bench.trial import Outcome
@@ -57,6 +59,11 @@ def test_only_a_peer_that_is_right_can_leave_fewer_nodes(error, behind):
     peers = row(Peer("a"), nodes=12), row(Peer("b"), nodes=8, error=error)
     table = tables.nodes([contest(row(ORIGINAL), row(Onnxopt()), *peers)])
     assert f"on {behind} of 1 models" in table.notes[0]
+
+
+def test_an_empty_output_has_no_error():
+    expected, actual = ([[np.zeros((0, 8)), np.array([value])]] for value in (2.0, 3.0))
+    assert worst_output(largest_difference, expected, actual) == 0.5
 
 
 def test_an_item_is_compared_with_the_best_batch():
