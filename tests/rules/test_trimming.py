@@ -127,3 +127,24 @@ def test_a_second_run_and_the_portable_target_trim_nothing():
         "trim_padding"
         not in rewrite(rewrite(encoder()).proto).rules + rewrite(encoder(), target="portable").rules
     )
+
+
+CAUSAL = """one = Unsqueeze(length, front)  square = Concat<axis=0>(one, one)  full = Expand(fill, square)
+    causal = Trilu(full, second)  earlier = Add(s0, causal)"""
+
+
+def test_a_mask_below_the_known_ones_may_send_a_row_to_the_padding():
+    proto = encoder(masking=f"{CAUSAL}  {SELECTED.replace('s0', 'earlier')}")
+    assert "trim_padding" not in checked(proto, SIZES[2:3]).rules
+
+
+def test_scores_may_be_scaled_by_a_computed_number():
+    scaled = "width = Gather(size, first)  f = Cast<to=1>(width)  scaled = Div(s0, f)"
+    assert "trim_padding" in checked(encoder(masking=f"{scaled}  {ADDED.replace('s0', 'scaled')}")).rules
+
+
+def test_an_output_that_no_pad_can_refill_keeps_the_padding():
+    proto, mask = encoder(), model("(int64[N,S] keep) => (int16[N,S] z) { z = Cast<to=5>(keep) }").graph
+    proto.graph.node.extend(mask.node)
+    proto.graph.output.extend(mask.output)
+    checked(proto, SIZES[:1], declines="cannot be padded")

@@ -7,18 +7,22 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
 from onnx_ir import DataType, Node, Value
 
+from onnxopt.analysis.batch import is_layer
 from onnxopt.analysis.lanes import lanes
-from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
+from onnxopt.graph.nodes import first_input, given_inputs, kind, operand, reads, upstream
 from onnxopt.graph.ops import RESHAPING
 from onnxopt.graph.slicing import TO_THE_END
-from onnxopt.graph.values import FLOAT, rank, scalar, static_dim
+from onnxopt.graph.values import FLOAT, is_float, rank, scalar, size, static_dim
 from onnxopt.rewrite import Builder
-from onnxopt.rules.attention.levels import ABSORBING
+from onnxopt.rules.attention.levels import ABSORBING, levels
 
 # How many nodes back the search for a mask goes.
 _DEEPEST = 6
+# Even when it is scaled, a number below this cannot make up for a mask.
+_LARGEST_BIAS = 1e20
 
 
 def hidden_keys(g: Builder, mask: Value) -> Value:
@@ -88,6 +92,7 @@ def masks_of(softmax: Node, cheap: Collection[Value]) -> MaskedScores | None:
     if not count or scores.dtype != FLOAT or operand(softmax, "axis") % count != count - 1:
         return None
     added: list[Value] = []
+    selected = None
     while (node := scores.producer()) is not None and kind(node) == "Add":
         scores, mask = sorted(given_inputs(node), key=cheap.__contains__)
         if mask not in cheap or not rank(mask):
@@ -96,8 +101,23 @@ def masks_of(softmax: Node, cheap: Collection[Value]) -> MaskedScores | None:
     if node is not None and kind(node) == "Where" and node.inputs[0] in cheap and rank(node.inputs[0]):
         a, b = (scalar(value) or 0.0 for value in node.inputs[1:])
         if min(a, b) <= -ABSORBING and max(a, b) == 0:
-            return MaskedScores(tuple(added), (first_input(node), a, b))
-    return MaskedScores(tuple(added)) if added else None
+            selected, scores = (first_input(node), a, b), given_inputs(node)[1 if b else 2]
+    if not (added or selected) or _may_be_masked(scores, cheap):
+        return None
+    return MaskedScores(tuple(added), selected)
+
+
+def _may_be_masked(scores: Value, cheap: Collection[Value]) -> bool:
+    """Whether a further mask may have reached the scores since their last layer.
+
+    It could hide the keys that the known masks leave open, and the row would then attend to the padding.
+    """
+    sources = [scores]
+    for node in upstream([scores], lambda node: not is_layer(node) and node.outputs[0] not in cheap):
+        is_scaling = kind(node) in ("Mul", "Div")
+        sources += (value for value in reads(node) if not (is_scaling and size(value) == 1))
+    found = (levels(value) for value in sources if value in cheap and is_float(value))
+    return any(each is None or float(np.abs(each).max(initial=0)) >= _LARGEST_BIAS for each in found)
 
 
 def zeros_of(value: Value, axis: int, cheap: Collection[Value], depth: int = _DEEPEST) -> Hiding | None:

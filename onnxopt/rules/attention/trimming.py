@@ -24,6 +24,11 @@ from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, rule
 from onnxopt.rules.attention.hidden import Hiding, masks_of, zeros_of
 from onnxopt.rules.attention.padding import is_wide, may_be_padded
 
+# Those for which ONNX Runtime has a Pad.
+_PADDED_TYPES = {
+    DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT64", "INT32", "INT8", "UINT8", "BOOL")
+}
+
 
 @rule(WHOLE_GRAPH, stage=Stage.RESTRUCTURE)
 def trim_padding(g: Builder, graph: Graph) -> Outcome:
@@ -67,6 +72,8 @@ def trim_padding(g: Builder, graph: Graph) -> Outcome:
             return Declined(f"{value.name} may depend on the padding")
         if (zeros := zeros_of(value, fact[0].axis - len(known_dims(value)), cheap)) is None:
             return Declined(f"{value.name} has values at padded positions, which --zero-padding gives up")
+        if value.dtype not in _PADDED_TYPES or (value.dtype == DataType.BOOL and g.opset < 13):
+            return Declined(f"{value.name} has a type that cannot be padded again")
         needed.append(zeros)
         refilled[value] = fact[0].axis
 
