@@ -186,3 +186,14 @@ def test_early_layers_go_row_by_row():
 
 def test_an_image_that_stays_large_has_no_late_layers():
     check(shrinking(3), choose={"batch_in_pieces": "8 rows, early layers by row"}, declines="early layers")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[N,3,4] x) => (string[N,3,4] y) { m = MatMul(x, w)  i = Cast<to=7>(m)  y = Cast<to=8>(i) }",
+        "(string[N,3,4] x) => (float[N,3,4] y) { f = Cast<to=1>(x)  y = MatMul(f, w) }",
+    ],
+)
+def test_strings_are_not_taken_in_pieces(text):
+    check(text, choose={"batch_in_pieces": "2 rows"}, sizes=(), declines="taken in parts", w=weights(4, 4))

@@ -69,3 +69,9 @@ def test_a_sound_with_a_skip_across_scales():
 def test_a_reach_beyond_the_strip_declines():
     proto = network("y = Conv<dilations=[9,9]>(d, a)")
     check(proto, choose={"chain_in_strips": "32 positions"}, sizes=(), declines="too far")
+
+
+def test_branches_that_fit_together_only_at_odd_lengths():
+    nodes = """e = Conv<strides=[2,1], pads=[0,1,0,1]>(d, a)
+        f = ConvTranspose<strides=[2,1], pads=[0,1,0,1]>(e, b)  y = Add(f, d)"""
+    in_strips(network(nodes), [{"N": 1, "H": height, "W": 7} for height in (131, 13, 77)])

@@ -15,7 +15,7 @@ from onnxopt.graph.nodes import reads, subgraphs, upstream
 from onnxopt.graph.slicing import TO_THE_END
 from onnxopt.graph.values import is_constant, name_of, rank, readers
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, rule
-from onnxopt.rules.schedule.region import body_nodes, joined, moved, repeats_layers
+from onnxopt.rules.schedule.region import body_nodes, joined, moved, obstacle_to_cutting, repeats_layers
 from onnxopt.text import counted
 
 # Of a main graph: a proof that was made before rewrites hid the structure that it rests on.
@@ -75,7 +75,7 @@ def batch_in_pieces(g: Builder, graph: Graph, variant: str) -> Outcome:
         return Declined("its early layers cannot be told from the late ones")
     if repeats_layers(graph, results):
         return Declined("some layers would run both inside the Loop and after it")
-    if obstacle := obstacle_to_nesting(nodes, results):
+    if obstacle := obstacle_to_nesting(nodes, results) or obstacle_to_cutting([*inputs, *early, *results]):
         return obstacle
     if any(not rank(value) for value in (*early, *results)):
         return Declined("the rank of a result is not known")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
-from onnx_ir import Graph, Node, Value
+from onnx_ir import DataType, Graph, Node, Value
 
 from onnxopt.analysis.batch import holds_layers
 from onnxopt.graph.nodes import reads, upstream
 from onnxopt.graph.values import is_pinned, rank
-from onnxopt.rewrite import Builder
+from onnxopt.rewrite import Builder, Declined
 
 
 def body_nodes(graph: Graph, split: Collection[Value], results: Sequence[Value]) -> list[Node]:
@@ -33,6 +33,14 @@ def repeats_layers(graph: Graph, results: Collection[Value]) -> bool:
     pinned = (value for node in graph for value in node.outputs if is_pinned(value))
     after = set(upstream(pinned, lambda node: node not in makers))
     return holds_layers(after.intersection(upstream(results, lambda _: True)))
+
+
+def obstacle_to_cutting(values: Iterable[Value]) -> Declined | None:
+    """Why the values cannot be cut up or joined. ONNX Runtime's Gather copies only one string of each row."""
+    for value in values:
+        if (dtype := value.dtype) is None or dtype == DataType.STRING or dtype.bitwidth < 8:
+            return Declined(f"{value.name} has a type that cannot be taken in parts")
+    return None
 
 
 def moved(g: Builder, value: Value, source: int, target: int) -> Value:

@@ -16,7 +16,7 @@ from onnxopt.graph.ops import CONVOLUTIONS
 from onnxopt.graph.slicing import TO_THE_VERY_END
 from onnxopt.graph.values import FLOAT, name_of, rank
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, rule
-from onnxopt.rules.schedule.region import body_nodes, joined, repeats_layers
+from onnxopt.rules.schedule.region import body_nodes, joined, obstacle_to_cutting, repeats_layers
 from onnxopt.text import counted
 
 # By variant, the positions of the input that a strip has without its halo.
@@ -36,12 +36,15 @@ class Chain:
     is_whole_model: bool
 
     @property
+    def period(self) -> int:
+        return math.lcm(*(reach.period for reach in self.values.values()))
+
+    @property
     def halo(self) -> int:
-        period = math.lcm(*(reach.period for reach in self.values.values()))
-        return period * math.ceil(max(reach.halo for reach in self.values.values()) / period)
+        return self.period * math.ceil(max(reach.halo for reach in self.values.values()) / self.period)
 
     def allows(self, length: int) -> bool:
-        return length >= 2 * self.halo and not any(length % reach.period for reach in self.values.values())
+        return length >= 2 * self.halo and not length % self.period
 
 
 # Of a main graph: a proof that was made before rewrites hid the structure that it rests on.
@@ -89,18 +92,20 @@ def chain_in_strips(g: Builder, graph: Graph, variant: str) -> Outcome:
         return None
     if repeats_layers(graph, results):
         return Declined("some layers would run both inside the Loop and after it")
-    if obstacle := obstacle_to_nesting(nodes, results):
+    if obstacle := obstacle_to_nesting(nodes, results) or obstacle_to_cutting(results):
         return obstacle
     reaches = [chain.values[name_of(value)] for value in results]
     whole = g.op("Gather", g.op("Shape", source), chain.axis)
     full_strips = g.op("Div", g.op("Sub", whole, halo), length)
     trips = g.op("Where", g.op("Greater", full_strips, 1), full_strips, 1)
+    # Branches with strides may fit together only at some lengths, so each strip leaves the input's remainder.
+    extent = g.op("Add", g.op("Mod", whole, chain.period), length + halo)
 
     def body(index: Value) -> list[Value]:
         """Of each result, what lies beyond the strip's own positions, and then those."""
         own, lead = g.op("Mul", index, length), g.op("Where", g.op("Greater", index, 0), halo, 0)
         is_last = g.op("Equal", g.op("Add", index, 1), trips)
-        end = g.op("Where", is_last, whole, g.op("Add", own, length + halo))
+        end = g.op("Where", is_last, whole, g.op("Add", own, extent))
         strip = g.op("Gather", source, g.op("Range", g.op("Sub", own, lead), end, 1), axis=chain.axis)
         beyond, within = [], []
         for part, reach in zip(recomputed(g, nodes, results, {source: strip}), reaches, strict=True):
