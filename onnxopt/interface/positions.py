@@ -8,7 +8,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Graph, Value
 
+from onnxopt.analysis.batch import is_layer
 from onnxopt.analysis.equal_axes import specialize
+from onnxopt.analysis.lanes import lanes
 from onnxopt.analysis.sizes import known_dims
 from onnxopt.check.probes import probed_value
 from onnxopt.errors import BadInput, unknown_name
@@ -16,7 +18,7 @@ from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind, subgraphs, upstream
 from onnxopt.graph.shapes.inference import infer
 from onnxopt.graph.slicing import TO_THE_END
-from onnxopt.graph.values import is_float, is_tensor, name_of, rank, readers, set_dims
+from onnxopt.graph.values import is_constant, is_float, is_tensor, name_of, rank, readers, set_dims
 from onnxopt.interface.conversion import Conversion, substitute_output
 from onnxopt.options import Options
 from onnxopt.rewrite.builder import Builder, Context
@@ -74,8 +76,15 @@ class ZeroPadding(Conversion):
             names = (dim.value for dim in declared if isinstance(dim, ir.SymbolicDim) and dim.value)
             return {*known_dims(copies.get(value))[1:2], *names}
 
+        def is_by_token(value: Value) -> bool:
+            common, rows = tokens(value) & tokens(mask), known_dims(copies.get(value))[:1]
+            # The mask would broadcast a single row, and a static length may equal a width by chance.
+            if not common or rows == (1,) != known_dims(mask)[:1]:
+                return False
+            return not (all(isinstance(dim, int) for dim in common) and _holds_channels(value, 1))
+
         computed = (v for v in dict.fromkeys(model.graph.outputs) if v.producer() is not None and is_float(v))
-        return [value for value in computed if tokens(value) & tokens(mask)]
+        return list(filter(is_by_token, computed))
 
     def expected(self, feed: Feed, outputs: Feed) -> Feed:
         def zeroed(data: np.typing.NDArray[np.floating]) -> object:
@@ -122,6 +131,23 @@ class LastPosition(Conversion):
     def expected(self, feed: Feed, outputs: Feed) -> Feed:
         names = [name for name in outputs if probed_value(name) in self.options.last_position]
         return outputs | {name: outputs[name][:, -1:] for name in names}
+
+
+def _holds_channels(value: Value, axis: int) -> bool:
+    """Whether the axis can be followed back to the weights of a layer or the columns of a table."""
+    pending, seen = [(value, axis)], set()
+    while pending:
+        value, axis = pending.pop()
+        if (node := value.producer()) is None or (value, axis) in seen:
+            continue
+        seen.add((value, axis))
+        for source, at in zip(node.inputs, lanes(node, axis, node.outputs.index(value)) or (), strict=False):
+            if source is None or at is None:
+                continue
+            if is_constant(source) and (is_layer(node) or (kind(node) == "Gather" and is_float(source))):
+                return True
+            pending.append((source, at))
+    return False
 
 
 def _last_token(g: Builder, value: Value) -> Value:

@@ -70,3 +70,18 @@ def test_only_the_last_position_is_computed(text):
 def test_what_does_not_fit_is_refused(proto, options, message):
     with pytest.raises(BadInput, match=message):
         rewrite(proto, **options)
+
+
+@pytest.mark.parametrize(
+    ("length", "other", "node"),
+    [("4", "N,4", "ReduceMean<axes=[1], keepdims=0>(h)"), ("S", "1,S,4", "ReduceMean<axes=[0]>(h)")],
+    ids=["as wide as the text is long", "one row for the batch"],
+)
+def test_an_output_that_only_looks_like_tokens_is_not_zeroed(length, other, node):
+    text = f"""(float[N,{length},4] x, int64[N,{length}] keep) => (float[N,{length},4] h, float[{other}] z) {{
+        h = MatMul(x, w)  z = {node} }}"""
+    before = model(text, w=weights(4, 4))
+    feed = feed_for(before, {"N": 2, "S": 4, "keep": [[1, 1, 0, 0], [1, 0, 0, 0]]})
+    h, z = run(rewrite(before, zero_padding="keep").proto, feed)
+    assert not h[:, 2:].any()
+    assert_same(run(before, feed)[1:], [z])
