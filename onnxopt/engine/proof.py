@@ -29,6 +29,8 @@ _STRIKES = 2
 # A loss smaller than this is not worth a search, and is too small to find again reliably.
 _LEAST_LOSS = 0.04
 _LEAST_LOSS_MILLISECONDS = 0.02
+# Each search rebuilds and times the model about ten times, and on a busy machine it may blame any rule.
+_MOST_SEARCHES_FOR_A_LOSS = 2
 
 
 @dataclass
@@ -43,6 +45,12 @@ class Proof:
     def job(self) -> Job:
         return self.pipeline.job
 
+    @property
+    def _rolls_back_slowdowns(self) -> bool:
+        """A conversion that was asked for is never rolled back for being slower."""
+        options = self.job.options
+        return options.rolls_back_slowdowns and options.precision_spec.is_exact and not self.job.conversions
+
     def run(self, model: Model) -> tuple[Attempt, Check, list[SizeTiming]]:
         """Rewrite a model that `job.converted` gave, and prove the result unless the options say not to.
 
@@ -51,6 +59,7 @@ class Proof:
         attempt = Attempt(self.pipeline, model)
         if not self.job.options.verify:
             return attempt, Check.skipped(), []
+        searches_left = _MOST_SEARCHES_FOR_A_LOSS if self._rolls_back_slowdowns else 0
         while True:
             attempt, check = self._make_right(attempt)
             self.job.progress("Timing")
@@ -58,10 +67,9 @@ class Proof:
             if times is None:
                 return attempt, check, []
             timings = self._timings(times)
-            # A conversion that was asked for is never rolled back for being slower.
-            is_exact = self.job.options.precision_spec.is_exact and not self.job.conversions
-            if not (is_exact and self.job.options.rolls_back_slowdowns and self._is_slower(attempt, times)):
+            if not (searches_left and self._is_slower(attempt, times)):
                 return attempt, check, timings
+            searches_left -= 1
             self.job.progress("Finding what made it slower")
             guilty = self._bisect(attempt, lambda prefix: self._is_slower(prefix, self._race(prefix)))
             if guilty is None:

@@ -258,3 +258,20 @@ def test_a_fault_that_the_outputs_hide_is_caught_inside():
     _, report = optimize_with([softplus_as_relu], model(text, w=weights(8, 8), far=100.0))
     assert [each.id for each in report.rollbacks] == ["softplus_as_relu@s"]
     assert report.check.method == "end to end"
+
+
+def test_the_search_for_a_slowdown_comes_to_an_end():
+    def slow_rule(name, op_type):
+        def slower(g, x):
+            exp, inverse = g.op("Exp", x), g.op("Exp", g.op("Neg", x))
+            sinh, cosh = (g.op("Mul", g.op(join, exp, inverse), 0.5) for join in ("Sub", "Add"))
+            return g.replace({"Sinh": sinh, "Cosh": cosh, "Tanh": g.op("Div", sinh, cosh)}[op_type])
+
+        slower.__name__ = name
+        return rule(op(op_type, "x"))(slower)
+
+    planted = [slow_rule(f"slow_{each.lower()}", each) for each in ("Tanh", "Sinh", "Cosh")]
+    proto = model("(float[N,8] x) => (float[N,8] y) { s = Sin(x)  t = Tanh(s)  u = Sinh(t)  y = Cosh(u) }")
+    timer = FakeTimer(lambda content, *_: 2e-3 if b"Exp" in content else 1e-3)
+    _, report = optimize(proto, rules=planted, timer=timer, tune=1)
+    assert len(report.rollbacks) == 2 and report.timing.outcome == "slower"
