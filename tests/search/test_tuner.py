@@ -5,7 +5,7 @@ import pytest
 
 from onnxopt.report import words
 from onnxopt.rewrite import Stage, op, rule
-from onnxopt.search.choices import search
+from onnxopt.search.choices import measuring, search
 from tests import kit
 from tests.kit import FakeTimer, model, weights
 
@@ -167,3 +167,23 @@ def test_subgraphs_are_tuned_where_the_workload_goes(nodes, tuned):
     assert report.after.ops["Div"] == 1 and not report.rollbacks
     arriving = x / (1 + 2 * abs(x)) if "Loop" in nodes else x
     np.testing.assert_allclose(fed[0], arriving, rtol=1e-5)
+
+
+def test_memory_that_no_weight_explains_is_not_sought_choice_by_choice():
+    layers = "  ".join(f"x{at + 1} = Conv<pads=[1,1,1,1]>(x{at}, w)" for at in range(9))
+    text = f"(float[N,48,H,W] x0) => (float[N,48,H,W] x9) {{ {layers} }}"
+    proto = model(text, w=weights(48, 48, 3, 3, scale=0.05))
+    fake, peaks = timer(), []
+    fake.megabytes_of = lambda content: peaks.append(b"Range" in content) or (120.001 if peaks[-1] else 10)
+    _, report = optimize(proto, shapes={"x0": (1, 48, 28, 28)}, verify=False, timer=fake)
+    assert {each.reason for each in decisions(report)} == {"the peak memory would pass 120 MB"}
+    assert 2 < sum(peaks) < len(decisions(report))
+
+
+def test_a_slow_trace_leaves_time_for_the_races(monkeypatch):
+    fake = timer(alone=2)
+    monkeypatch.setattr(measuring, "_ALWAYS_TIMED", 0)
+    monkeypatch.setattr(
+        measuring.CandidateTimer, "_trace_all", lambda *_: setattr(fake, "clock", fake.clock + 600)
+    )
+    assert [each.reason for each in decisions(optimize(verify=False, timer=fake)[1])] == ["no faster"] * 2

@@ -41,6 +41,7 @@ _ROUNDS, _SECONDS_PER_ENTRANT = (2, 15), 0.03
 _CACHED_WEIGHT_BYTES = 2**23
 # The share of a candidate's time that goes into its race. The rest is for building and loading its variants.
 _RACE_SHARE = 0.3
+_LEAST_SHARE_AFTER_TRACING = 0.5
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class CandidateTimer:
                 work_by_key[candidate.key] += candidate.work
         ordered = sorted(distinct.values(), key=lambda each: -work_by_key[each.key])
         self._trace_all(ordered)
+        # On a large model the trace can use up the time, though the races that it prepares are short.
+        deadline = deadline.rest(at_least=_LEAST_SHARE_AFTER_TRACING)
         for done, candidate in enumerate(ordered):
             if done < _ALWAYS_TIMED or not deadline.has_passed:
                 seconds = _RACE_SHARE * max(0, deadline.seconds_left) / (len(distinct) - done)

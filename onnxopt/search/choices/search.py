@@ -239,20 +239,22 @@ class ChoiceSearch:
         job = self._job
         original = job.original_peak_megabytes
         limit = 1.05 * original + 2 if job.options.low_memory else 2 * original + 100
+        # Each round builds the model again, and the weights may not be what takes the memory.
+        least = 1
         while self._kept:
             if (model := self._whole_model()) is None:
                 continue
             if (excess := job.timer.peak_megabytes((model, self._feeds[0][0])) - limit) <= 0:
                 return
-            self._drop(
-                self._least_worth_their_bytes(1e6 * excess), f"the peak memory would pass {limit:.0f} MB"
-            )
+            dropped = self._least_worth_their_bytes(1e6 * excess, least)
+            self._drop(dropped, f"the peak memory would pass {limit:.0f} MB")
+            least *= 2
 
-    def _least_worth_their_bytes(self, excess: float) -> list[Candidate]:
-        """Choices whose weights make up the excess, or else a third of all. Guarded ones go first."""
+    def _least_worth_their_bytes(self, excess: float, least: int) -> list[Candidate]:
+        """`least` choices or more whose weights make up the excess, up to a third. Guarded ones go first."""
         guarded = () if self._guard is None else self._guard.choices
         kept = [each for each in self._kept if each.id in guarded] or self._kept
         kept = sorted(kept, key=lambda each: each.measurement.gain / max(each.measurement.added_bytes, 1))
         freed = itertools.accumulate(each.measurement.added_bytes for each in kept)
         enough = next((count for count, total in enumerate(freed, start=1) if total >= excess), math.inf)
-        return kept[: int(min(enough, len(kept) // 3 + 1))]
+        return kept[: int(min(max(enough, least), len(kept) // 3 + 1))]
