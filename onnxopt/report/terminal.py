@@ -15,6 +15,8 @@ from onnxopt.text import printable, shortened
 
 STYLES = {"good": "bold green", "bad": "bold red", "neutral": "bold"}
 _MOST_RULES = 8
+# It fires at each layer of a branch or a Loop, and would crowd out the rules that tell what changed.
+_UNTALLIED_RULE = "local_weights"
 _LONGEST_CELL = 300
 
 
@@ -45,7 +47,8 @@ def table(content: tables.Table, most: int | None = None) -> RenderableType:
 
 
 def render(report: ReportData, *, verbose: bool = False) -> RenderableType:
-    counts = dict(Counter(rewrite.rule for rewrite in report.rewrites).most_common())
+    rules = (rewrite.rule for rewrite in report.rewrites if rewrite.rule != _UNTALLIED_RULE)
+    counts = dict(Counter(rules).most_common())
     rows: dict[str, str | list[str]] = {
         "rewrites": words.tally(counts, _MOST_RULES) or "none",
         **words.facts(report),

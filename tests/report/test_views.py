@@ -1,5 +1,7 @@
 """The terminal, Markdown and JSON views, and the words that all views share."""
 
+from dataclasses import replace
+
 import jsonschema
 import numpy as np
 import pytest
@@ -132,3 +134,9 @@ def test_oldest_runtime(node, parts, release):
         oldest_runtime(load(Source(model(f"(float[2] x) => (float[2] y) {{ y = {node} }}", **parts))))
         == release
     )
+
+
+def test_local_weights_are_left_out_of_the_tally():
+    report = full_report()
+    report.rewrites.append(replace(report.rewrites[0], rule="local_weights"))
+    assert "local_weights" not in screen(report) and "local_weights" in screen(report, verbose=True)
