@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnx_ir import Node, OptionalType, SequenceType, TensorType, TypeProtocol, Value
+from onnx_ir import DataType, Node, OptionalType, SequenceType, TensorType, TypeProtocol, Value
 
-from onnxopt.graph.nodes import kind, nested, reads, signature, subgraphs
+from onnxopt.graph.nodes import first_input, kind, nested, reads, signature, subgraphs
 from onnxopt.graph.ops import is_foreign
-from onnxopt.graph.values import all_readers, is_constant, is_pinned, stored_bytes, why_pinned
+from onnxopt.graph.values import all_readers, is_constant, is_pinned, rank, stored_bytes, why_pinned
 from onnxopt.rewrite.patch import Declined, Patch
 
 # About what a node itself takes in the file.
@@ -86,10 +86,16 @@ def objection(patch: Patch, removed: Removal, opset: int) -> Declined | None:
         return Declined(_why_needed(survivors, dead, patch))
     if any(node.graph is not patch.graph for node in patch.consumed):
         return Declined("it would move work into a subgraph")
+    if any(map(_gathers_rows_of_strings, nested(patch.nodes))):
+        return Declined("ONNX Runtime's Gather copies only the first string of each row")
     for old, new in patch.replacements.items():
         if needs_identity(old, new) and not _identity_takes(old.type or new.type, opset):
             return Declined(f"{why_pinned(old)}, and an Identity does not take its type at this opset")
     return None
+
+
+def _gathers_rows_of_strings(node: Node) -> bool:
+    return kind(node) == "Gather" and first_input(node).dtype == DataType.STRING and rank(node.inputs[0]) != 1
 
 
 def growth(patch: Patch, removed: Removal) -> int:

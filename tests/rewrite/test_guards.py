@@ -6,7 +6,7 @@ import pytest
 
 from onnxopt.graph.values import constant
 from onnxopt.rewrite import WHOLE_GRAPH, Stage, const, op, rule
-from tests.kit import weights
+from tests.kit import model, rewrite, run, weights
 from tests.rewrite.engine import abs_of_neg, double_neg, drive, driver_for, finish
 
 BRANCHES = (
@@ -144,3 +144,10 @@ def test_the_names_in_new_subgraphs_clash_with_nothing():
     after = drive(graph("s = Sin(x)  y = Where(c, s, x)"), branch)
     outputs = [after.attribute("If", name).output[0].name for name in ("then_branch", "else_branch")]
     assert outputs == ["s_2", "s_3"]
+
+
+def test_no_rule_writes_a_gather_of_rows_of_strings():
+    text = "(string[2,2] x) => (string[2] y) { s = Slice(x, one, two, zero)  y = Squeeze(s, zero) }"
+    proto = model(text, zero=np.array([0]), one=np.array([1]), two=np.array([2]))
+    (row,) = run(rewrite(proto).proto, {"x": np.array([["a", "b"], ["c", "d"]], object)})
+    assert row.tolist() == ["c", "d"]
