@@ -255,7 +255,7 @@ class Dense(Unit):
             x = to_last(g, x, spatial) if alone else entering(g, nodes[0], spatial)
         x = smoothing.build(g, x, is_private=not is_pinned(x) and set(readers(x)) == set(nodes))
         operands = () if form.is_blockwise else quantized(g, x, form, self._params(form, smoothing))
-        replacements = {}
+        replacements: dict[Value, Value] = {}
         for layer, node in zip(layers, nodes, strict=True):
             weights, correction = numbers(layer)
             result, bias = _with_bias(node, layer.bias + correction)
