@@ -59,6 +59,12 @@ def test_a_table_that_something_else_reads_is_not_stored_twice():
     assert forms(quantize(before, samples=texts(), only=["cleanup"])) == {"y": "fp32"}
 
 
+def test_a_few_tokens_allow_only_the_most_accurate_form():
+    feeds = [kit.feed_for(mlp(), {"N": 1, "T": 1}, seed) for seed in range(8)]
+    layers = said(quantize(mlp(), samples=feeds, tune=60), "int8 layer")
+    assert {finding.data["form"] for finding in layers.values()} == {"blocks"}
+
+
 def tied(head="y = MatMul(h, w)", w=TABLE.T):
     text = f"(int64[N,T] ids) => (float[N,T,96] e, float[N,T,600] y) {{ e = Gather(table, ids) h = Sin(e) {head} }}"
     return model(text, table=TABLE, **({} if w is None else {"w": w}))
