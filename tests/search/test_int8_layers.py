@@ -59,10 +59,10 @@ def test_a_table_that_something_else_reads_is_not_stored_twice():
     assert forms(quantize(before, samples=texts(), only=["cleanup"])) == {"y": "fp32"}
 
 
-def test_a_few_tokens_allow_only_the_most_accurate_form():
+def test_a_few_tokens_allow_only_the_most_accurate_forms():
     feeds = [kit.feed_for(mlp(), {"N": 1, "T": 1}, seed) for seed in range(8)]
     layers = said(quantize(mlp(), samples=feeds, tune=60), "int8 layer")
-    assert {finding.data["form"] for finding in layers.values()} == {"blocks"}
+    assert {finding.data["form"] for finding in layers.values()} <= {"blocks", "rotated_per_token"}
 
 
 def tied(head="y = MatMul(h, w)", w=TABLE.T):

@@ -86,9 +86,9 @@ class Dense(Unit):
         self.power = self._mean_square(self._results)
         rotates = all(can_rotate(each.layers[0].x, rows.shape[1]) for each in siblings)
         self.forms = [form for form in forms if rotates or not form.rotates]
-        # A few rows cannot show the outliers that hurt the other forms, and on so few those are no faster.
+        # A few rows cannot show the outliers that hurt the coarser forms, and on so few those are no faster.
         if Form.BLOCKS in forms and not self._has_rows:
-            self.forms = [form for form in forms if form.is_blockwise]
+            self.forms = [form for form in self.forms if form.is_blockwise or form is Form.ROTATED_PER_TOKEN]
         self._describe()
 
     def _describe(self) -> None:
