@@ -22,7 +22,7 @@ from onnxopt.analysis.algebra import (
     onward,
     times,
 )
-from onnxopt.graph.nodes import DYNAMIC, first_input, given_inputs, input_at, kind, operand
+from onnxopt.graph.nodes import DYNAMIC, first_input, given_inputs, input_at, kind, operand, upstream
 from onnxopt.graph.ops import RESHAPES
 from onnxopt.graph.values import (
     Array,
@@ -75,6 +75,20 @@ class Norm:
             scale=self.scale * later.scale,
             shift=self.shift * later.scale + later.shift,
         )
+
+    @property
+    def cancels_on_flat_input(self) -> bool:
+        """Whether it takes its variance as E[x²] − mean², over positions.
+
+        Positions are often all alike, as in padding or a blank image. That variance is then rounding noise,
+        which no other spelling reproduces.
+        """
+        if not self.is_centred or self.axes == ((rank(self.x) or 0) - 1,):
+            return False
+        inside = set(self.nodes)
+        averages = {node for node in inside if kind(node) in _AVERAGES}
+        before = upstream(map(first_input, averages), inside.__contains__)
+        return len(averages) > 1 and averages.isdisjoint(before)
 
     def parameters(self, axes: tuple[int, ...]) -> tuple[Array, Array] | None:
         """Scale and shift in the dims of these axes, if those are static and the two vary along no other."""

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.kit import check, weights
+from tests.kit import check, feed_for, run, weights
 
 SIZES = ({"N": 1, "H": 3, "W": 4}, {"N": 3, "H": 21, "W": 38}, {"N": 0, "H": 4, "W": 4})
 
@@ -184,6 +184,12 @@ BLOCK = {
 
 def test_gate_into_weights():
     chosen("gate_into_weights", SQUEEZE_EXCITE % "H,W", **BLOCK, sizes=SIZES[:2])
+
+
+def test_gate_into_weights_takes_an_empty_batch_under_the_runtimes_optimizations():
+    result = chosen("gate_into_weights", SQUEEZE_EXCITE % "H,W", **BLOCK, sizes=SIZES[:1])
+    feed = feed_for(result.proto, {"N": 0, "H": 5, "W": 6})
+    assert run(result.proto, feed, optimized=True)[0].shape[0] == 0
 
 
 @pytest.mark.parametrize(("size", "fires"), [("7,41", True), ("H,W", False)])

@@ -232,3 +232,13 @@ def test_statistic_must_have_its_axes_before_it_is_expanded(keepdims, fires):
         e = Expand(r, square) y = Div(x, e)"""
     result = recognized(body, "8,8", square=[8, 8], opset=23, options={"only": ["normalization"]})
     assert ("RMSNormalization" in result.ops) == fires
+
+
+@pytest.mark.parametrize(("axis", "is_recognized"), [(1, False), (2, True)])
+def test_a_variance_that_cancels_is_recognized_only_over_features(axis, is_recognized):
+    text = f"""(float[N,5,4] x) => (float[N,5,4] y) {{
+        mean = ReduceMean<axes=[{axis}]>(x)  squares = Mul(x, x)  power = ReduceMean<axes=[{axis}]>(squares)
+        mean2 = Mul(mean, mean)  variance = Sub(power, mean2)  floored = Add(variance, eps)
+        deviation = Sqrt(floored)  centred = Sub(x, mean)  y = Div(centred, deviation) }}"""
+    after = check(text, eps=1e-6, declines=None if is_recognized else "rounding noise")
+    assert ("normalization" in after.rules) == is_recognized

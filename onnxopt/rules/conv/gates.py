@@ -24,7 +24,8 @@ def gate_into_weights(g: Builder, node: Node, x: Value, gate: Value) -> Outcome:
     inputs, outputs = conv.layer.in_channels, conv.layer.out_channels
     weights = g.op("Mul", conv.weights().reshape(outputs, inputs), g.op("Reshape", gate, [0, 1, inputs]))
     size = size_of(g, x, [2, 3])
-    pixels = g.op("Reshape", x, g.op("Concat", [0, 0], g.op("ReduceProd", size), axis=0))
+    # After [0, C], the runtime would put −1 for the area at load, which fails on an empty batch.
+    pixels = g.op("Reshape", x, g.op("Concat", [-1, inputs], g.op("ReduceProd", size), axis=0))
     result = g.op("MatMul", weights, pixels)
     if (bias := conv.bias()) is not None:
         result = g.op("Add", result, bias[:, None])

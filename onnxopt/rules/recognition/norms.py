@@ -19,6 +19,7 @@ from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 
 # These ops take their statistics in float32, which would cost a float64 its digits.
 _TYPES = (FLOAT, ir.DataType.FLOAT16)
+_CANCELS = Declined("its variance, E[x²] − mean², is rounding noise where the positions are all alike")
 
 
 @rule(op(ROOTS | NORMS, name="core"))
@@ -39,6 +40,8 @@ def group_norm(g: Builder, core: Node) -> Outcome:
             continue
         if (grouping := _grouping(x, norm)) is None:
             continue
+        if norm.cancels_on_flat_input:
+            return _CANCELS
         if not never_empty(norm.x, range(rank(norm.x) or 0)):
             return Declined("the input may be empty, which GroupNormalization rejects")
         axis, groups, scale, shift = grouping
@@ -77,13 +80,15 @@ def _grouping(x: Value, norm: Norm) -> tuple[int, int, Array, Array] | None:
 def normalization(g: Builder, root: Node) -> Outcome:
     """γ · (x − mean) / √(var + ε) + β = LayerNormalization, RMSNormalization or InstanceNormalization
 
-    The arithmetic is multiplied out, so its grouping does not matter, nor whether the variance is taken as
-    E[(x − mean)²] or as E[x²] − mean². Where the opset lacks the op, a longer spelling becomes PyTorch's,
-    which is the one that runtimes fuse.
+    The arithmetic is multiplied out, so its grouping does not matter, nor, over the last axis, whether the
+    variance is taken as E[(x − mean)²] or as E[x²] − mean². Where the opset lacks the op, a longer spelling
+    becomes PyTorch's, which is the one that runtimes fuse.
     """
     norms = norms_at(root)
     if not norms:
         return None
+    if norms[0].cancels_on_flat_input:
+        return _CANCELS
     for norm in norms:
         if norm.is_centred == norms[0].is_centred and (result := _as_op(g, norm)) is not None:
             return _replace(g, norm, result)
