@@ -36,6 +36,7 @@ _SHARE_PER_SIZE = 0.125
 _SURE = 1.2
 # Two sets of choices that differ in a smaller share of the work cannot be told apart in a race.
 _LEAST_STAKE = 2 * NOISE
+_RACES_TO_SHOW_A_LOSS = 2
 # The bytes that `--low-memory` lets a choice add.
 _FEW_BYTES = 4096
 
@@ -183,11 +184,13 @@ class ChoiceSearch:
         if self._job.timer.threads != 1 or usable_cores() < 2:
             return
         while self._kept:
-            times = self._race([[], self._kept], threads=2)
-            speedup = times.speedup(1)
-            if times.is_disturbed or speedup.median >= LOSS or speedup.high >= 1:
-                self._holds_on_two_threads = not times.is_disturbed and speedup.median >= LOSS
-                return
+            # A short burst of other work can spoil one race on two threads, so a loss must show each time.
+            for _ in range(_RACES_TO_SHOW_A_LOSS):
+                times = self._race([[], self._kept], threads=2)
+                speedup = times.speedup(1)
+                if times.is_disturbed or speedup.median >= LOSS or speedup.high >= 1:
+                    self._holds_on_two_threads = not times.is_disturbed and speedup.median >= LOSS
+                    return
             weakest = sorted(self._kept, key=lambda each: each.measurement.speedup)
             self._drop(weakest[: len(weakest) // 3 + 1], "the model loses with it on two threads")
 
