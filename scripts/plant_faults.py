@@ -125,7 +125,7 @@ FAULTS: tuple[Fault, ...] = (
 def main(models: list[Model], places: int) -> None:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for model in models or select(["core"]):
-        build(model)
+        build([model])
         with open_job(model.path, Options(), (), silently, catalog()) as job:
             original = onnx.load(model.path)
             for fault in FAULTS:
