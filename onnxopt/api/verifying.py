@@ -24,6 +24,7 @@ from onnxopt.errors import BadInput
 from onnxopt.graph.io.load import load
 from onnxopt.graph.model import Model
 from onnxopt.graph.values import Array, name_of
+from onnxopt.inputs.feeds import real_if_any
 from onnxopt.job import Progress
 from onnxopt.options import GivenShapes, Options
 from onnxopt.report.data import Check
@@ -78,7 +79,7 @@ def verify(
         progress("Checking the outputs")
         if tolerance.is_lossy:
             # As the int8 search judges: narrow numbers are fitted to real data, and to the fused kernels.
-            trials = [trial for trial in trials if trial.is_real] or trials
+            trials = real_if_any(trials)
             verdict = reference.check(other, models[1], tolerance, levels=[True], samples_only=True)
         else:
             verdict = reference.check(other, models[1], tolerance)

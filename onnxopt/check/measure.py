@@ -19,7 +19,7 @@ from onnxopt.check.parts import Part, is_own_quantity, ordinary, quiet_parts
 from onnxopt.check.probes import before_saturation, probed_value
 from onnxopt.check.ties import Decision
 from onnxopt.graph.values import Array
-from onnxopt.inputs.feeds import Trial
+from onnxopt.inputs.feeds import Trial, real_if_any
 from onnxopt.runtime.process import Feed
 
 _UNLIMITED = Budget(math.inf)
@@ -102,7 +102,7 @@ class Measure:
         results, axis = [trial.outputs[name] for trial in self.trials], self._batch_axis(name)
         if not _are_floats(results[0]):
             return _Profile(Scale(batch_axis=axis))
-        usual = [trial.outputs for trial in self.trials if trial.is_real] or [t.outputs for t in self.trials]
+        usual = [trial.outputs for trial in real_if_any(self.trials)]
         probe = before_saturation(name)
 
         def scale_of(pick: Callable[[Array], Array]) -> Scale:

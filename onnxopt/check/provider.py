@@ -10,7 +10,7 @@ from onnxopt.check.compare import Difference, Tolerance, worst
 from onnxopt.check.reference import Reference, Verdict
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.source import Source
-from onnxopt.inputs.feeds import Trial
+from onnxopt.inputs.feeds import Trial, real_if_any
 from onnxopt.runtime.loading import runnable
 from onnxopt.runtime.process import Feed, RunFailed, Runtime
 from onnxopt.runtime.profile import profile
@@ -30,7 +30,7 @@ def check_on_provider(
     """
     provider, trials = runtime.provider, reference.trials
     if tolerance.is_lossy:
-        trials = [trial for trial in trials if trial.is_real] or trials
+        trials = real_if_any(trials)
     try:
         accepted = _accepted(runtime, original, trials)
     except RunFailed as failure:

@@ -19,7 +19,7 @@ from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.graph.values import name_of
 from onnxopt.inputs.edges import EdgeCase
-from onnxopt.inputs.feeds import HOW_TO_GIVE_INPUTS, Trial, are_finite
+from onnxopt.inputs.feeds import HOW_TO_GIVE_INPUTS, Trial, are_finite, real_if_any
 from onnxopt.inputs.samples import fits
 from onnxopt.runtime.loading import Probes, runnable
 from onnxopt.runtime.process import Feed, RunFailed, Runnable, Session
@@ -85,7 +85,7 @@ class Reference(Original):
         """
         probes = self.probes_for(model, self._discontinuities.deciding)
         verdicts: list[Verdict] = []
-        judged = [trial for trial in self.trials if trial.is_real or not samples_only] or self.trials
+        judged = real_if_any(self.trials) if samples_only else self.trials
         judged, cases = (judged, self._edge_cases_for(model, tolerance)) if only is None else (list(only), [])
         for optimized in levels:
             # More outputs would change what the runtime fuses, and so what is checked.

@@ -33,9 +33,6 @@ class Window:
         """How much longer than its input each axis of the result would be with a stride of 1."""
         return tuple(a + b - span + 1 for a, b, span in zip(self.before, self.after, self.spans, strict=True))
 
-    def keeps_size(self, axis: int) -> bool:
-        return self.strides[axis] == 1 and self.before[axis] + self.after[axis] == self.spans[axis] - 1
-
 
 def window(node: Node) -> Window | None:
     """The node's window with its padding spelled out, or None if that depends on a dynamic size."""

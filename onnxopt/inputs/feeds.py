@@ -267,3 +267,8 @@ def are_finite(results: Iterable[Any]) -> bool:
     """Whether the float tensors among these results hold no NaN and no infinity."""
     arrays = (data for data in results if isinstance(data, np.ndarray))
     return all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f")
+
+
+def real_if_any(trials: Sequence[Trial]) -> list[Trial]:
+    """The user's samples among the trials, or all of them if there is none."""
+    return [trial for trial in trials if trial.is_real] or list(trials)
