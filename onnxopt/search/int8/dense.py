@@ -21,7 +21,8 @@ from onnxopt.search.int8.linear import Linear
 from onnxopt.search.int8.params import QuantParams
 from onnxopt.search.int8.products import product, quantized, token_steps
 from onnxopt.search.int8.rounding import round_blocks, round_weights
-from onnxopt.search.int8.smoothing import Smoothing, can_rotate
+from onnxopt.search.int8.smoothing import Smoothing, balancing_divisors, can_rotate
+from onnxopt.search.int8.summary import WeightSummary
 from onnxopt.search.int8.table import Tie
 from onnxopt.search.int8.unit import (
     INT4_BLOCKS,
@@ -81,8 +82,9 @@ class Dense(Unit):
         rows = self._seen.rows
         self._mean, self._rows = rows.mean(0), some(rows)
         self._loudest = rows[np.argsort(np.abs(rows).max(1))[-SOME // 4 :]]
-        self._weights = some(np.concatenate([some(layer.matrix) for layer in self._distinct.values()]))
-        self._results = self._rows @ self._weights.T
+        matrices = [layer.matrix for layer in self._distinct.values()]
+        self._weights = WeightSummary.of(matrices, np.abs(self._seen.peaks).max(0))
+        self._results = self._rows @ self._weights.rows.T
         self.power = self._mean_square(self._results)
         rotates = all(can_rotate(each.layers[0].x, rows.shape[1]) for each in siblings)
         self.forms = [form for form in forms if rotates or not form.rotates]
@@ -99,8 +101,10 @@ class Dense(Unit):
             self.shapes |= {given_inputs(layer.node)[1]: layer.matrix.shape}
             self.shapes |= {layer.node.outputs[0]: layer.result_shape(shape)}
         self.repeats = max(1, sum(each.seen.is_timed for each in self._siblings))
+        # An output channel errs in proportion to its weights, and a query's are often scaled down.
+        gains = dict(zip(self._distinct, self._weights.gains, strict=True))
         self.inlets = [
-            Inlet(layer.node, [shape and layer.result_shape(shape) for shape in each.seen.shapes])
+            Inlet(layer.node, [s and layer.result_shape(s) for s in each.seen.shapes], gain=gains[layer.key])
             for each in self._siblings
             for layer in each.layers
         ]
@@ -127,7 +131,7 @@ class Dense(Unit):
         def best(tried: Iterable[Smoothing]) -> tuple[float, Smoothing]:
             return min(((self._estimate(form, each), each) for each in tried), key=lambda pair: pair[0])
 
-        zeros, largest = np.zeros_like(self._mean), np.abs(self._weights).max(0)
+        zeros = np.zeros_like(self._mean)
         signs = zeros + 1
         if form.rotates:  # Channels of one sign would all add up in the first channel of a rotated block.
             signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(zeros))
@@ -140,9 +144,12 @@ class Dense(Unit):
 
         def around(centre: Array) -> Iterator[Smoothing]:
             for strength in _STRENGTHS:
-                equalization = Equalization(self._seen.peaks - centre, largest, strength, floor)
+                equalization = Equalization(self._seen.peaks - centre, self._weights.peaks, strength, floor)
                 room = equalization.overshoot if form is Form.STATIC else 1
                 yield Smoothing(centre, signs * equalization.divisors, form.rotates, room)
+            if form.rotates:
+                divisors = balancing_divisors(self._seen.rows - centre, self._weights.squares)
+                yield Smoothing(centre, signs * divisors, rotates=True)
 
         if form in INT4_BLOCKS:
             plain, better = best([unsmoothed]), best(around(zeros))
@@ -156,7 +163,7 @@ class Dense(Unit):
 
     def _estimate(self, form: Form, smoothing: Smoothing) -> float:
         """The noise of a form, simulated on some rows and output channels."""
-        rows, weights = smoothing.rows(self._rows), smoothing.weights(self._weights)
+        rows, weights = smoothing.rows(self._rows), smoothing.weights(self._weights.rows)
         rounded = self._quantize(weights, form).values
         if form.is_blockwise:
             seen = round_blocks(rows, block_size(form, rows.shape[1])).values.reshape(len(rows), -1)
@@ -164,7 +171,7 @@ class Dense(Unit):
         else:
             params = self._params(form, smoothing)
             steps = token_steps(rows, params.zero) if form.is_per_token else 1
-            bias = smoothing.rows(self._mean) @ (weights - rounded).T + self._weights @ smoothing.centre
+            bias = smoothing.rows(self._mean) @ (weights - rounded).T + self._weights.rows @ smoothing.centre
             results = (params.snap(rows / steps) * steps) @ rounded.T + bias
         return self._mean_square(results - self._results) + self._noise_of_tie(form, smoothing)
 
@@ -178,8 +185,9 @@ class Dense(Unit):
 
     def _mean_square(self, rows: Array) -> float:
         """The mean square, with less weight on tokens whose results are outsize: a norm scales those down."""
-        sizes = np.square(self._results).mean(1) + _TINY
-        return float((np.square(rows).mean(1) * np.minimum(1, np.median(sizes) / sizes)).mean())
+        shares = self._weights.shares
+        sizes = np.square(self._results) @ shares + _TINY
+        return float((np.square(rows) @ shares * np.minimum(1, np.median(sizes) / sizes)).mean())
 
     def _params(self, form: Form, smoothing: Smoothing) -> QuantParams:
         """The input's scale and zero point. Of the dynamic forms, those per token use the zero point."""

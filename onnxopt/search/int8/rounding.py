@@ -12,8 +12,10 @@ from onnxopt.graph.values import Array
 
 # Without VNNI, x86 adds two neighbouring u8·s8 products in 16 bits, and saturates. 255 · 128 still fits.
 PAIR_LIMIT = 128
-# Rounding errors are passed on within blocks of this many inputs, for 8 bits and for 4.
-_BLOCK, _BLOCK_FOR_NIBBLES = 256, 768
+# Rounding errors are passed on within blocks of up to this many inputs, for 8 bits and for 4.
+_BLOCK, _BLOCK_FOR_NIBBLES = 1024, 768
+# What is added to each input's variance, as a share of it, where a block has as many rows as inputs.
+_DAMPING, _DAMPING_FOR_NIBBLES = 0.7, 0.25
 # The errors of this many inputs are passed on to the later ones in one product.
 _BATCH = 32
 # The ranges that are tried for a block of 4-bit weights, as shares of the one that holds them all.
@@ -71,25 +73,30 @@ def _beside(second: Array, first: Array) -> Array:
 
 
 def _compensated(exact: Array, rows: Array, limit: int, paired: bool) -> Array:
-    """The integers, by GPTQ-style error compensation in blocks of 256 inputs, all blocks at once."""
+    """The integers, by GPTQ-style error compensation in blocks of inputs, all blocks at once."""
     groups, outputs, count = exact.shape
-    block = min(_BLOCK, count)
+    block = _even_span(count, _BLOCK)
 
     def nearest(k: int, wanted: Array, done: Array) -> Array:
         integers = np.clip(np.rint(wanted), -limit, limit)
         return _beside(integers, done[:, k - 1]) if paired and k % 2 else integers
 
     centred = rows - rows.mean(1, keepdims=True)
-    integers = _gptq(_in_blocks(exact, block), _in_blocks(centred, block), nearest)
+    integers = _gptq(_in_blocks(exact, block), _in_blocks(centred, block), nearest, _DAMPING)
     return integers.astype(np.int8).reshape(groups, -1, outputs)[:, :count].swapaxes(1, 2)
 
 
-def _gptq(exact: Array, rows: Array, nearest: Callable[[int, Array, Array], Array]) -> Array:
+def _even_span(count: int, most: int) -> int:
+    """The length of the fewest equal blocks that cover `count` inputs. It is even, so no pair is split."""
+    return 2 * math.ceil(count / math.ceil(count / most) / 2)
+
+
+def _gptq(exact: Array, rows: Array, nearest: Callable[[int, Array, Array], Array], damping: float) -> Array:
     """Weights of [block, input, output], rounded input by input, each making up for the errors before it.
 
     `nearest` rounds those of input k. It also gets all the results so far.
     """
-    feedback, rounded, errors = _feedback(rows), np.empty_like(exact), np.empty_like(exact)
+    feedback, rounded, errors = _feedback(rows, damping), np.empty_like(exact), np.empty_like(exact)
     for start in range(0, exact.shape[1], _BATCH):
         batch = slice(start, start + _BATCH)
         wanted = exact[:, batch] + feedback[:, batch, :start] @ errors[:, :start]
@@ -106,13 +113,13 @@ def _in_blocks(array: Array, block: int) -> Array:
     return np.ascontiguousarray(padded, np.float32).reshape(-1, block, array.shape[1])
 
 
-def _feedback(rows: Array) -> Array:
+def _feedback(rows: Array, damping: float) -> Array:
     """[block, k, j]: how much of the error of weight j goes into weight k, for j < k."""
     _, block, count = rows.shape
     covariance = (rows @ rows.swapaxes(1, 2)).astype(np.float64)
     variance = np.einsum("rkk->rk", covariance)
     # The fewer the rows, the more of a correlation is chance.
-    variance += 0.25 * block / count * variance + 0.01 * variance.mean(1, keepdims=True) + _TINY
+    variance += damping * block / count * variance + 0.01 * variance.mean(1, keepdims=True) + _TINY
     lower = np.linalg.cholesky(covariance[:, ::-1, ::-1])
     unit = lower / np.einsum("rkk->rk", lower)[:, None, :]
     return np.ascontiguousarray(unit[:, ::-1, ::-1].swapaxes(1, 2), np.float32)
@@ -140,7 +147,7 @@ def round_nibbles(weights: Array, block: int, rows: Array | None) -> tuple[Array
     scale, zero = _nibble_ranges(exact, _in_blocks(importance[None, None] + importance.mean(), block))
     if rows is not None:
         order = np.argsort(-importance)
-        span = math.ceil(count / math.ceil(count / _BLOCK_FOR_NIBBLES))
+        span = _even_span(count, _BLOCK_FOR_NIBBLES)
         # For each place in the order of rounding, the block whose range it has.
         blocks = np.pad(order // block, (0, -count % span)).reshape(-1, span)
 
@@ -149,7 +156,7 @@ def round_nibbles(weights: Array, block: int, rows: Array | None) -> tuple[Array
             return np.asarray((_nibbles(wanted, step, offset) - offset) * step)
 
         sides = (_in_blocks(side[None, :, order], span) for side in (weights, rows))
-        rounded = _gptq(next(sides), next(sides), nearest).reshape(-1, outputs)[:count]
+        rounded = _gptq(next(sides), next(sides), nearest, _DAMPING_FOR_NIBBLES).reshape(-1, outputs)[:count]
         exact = _in_blocks(rounded[np.argsort(order)].T[None], block)
     integers = _nibbles(exact, scale, zero).astype(np.uint8).transpose(2, 0, 1)
     return integers, np.ascontiguousarray(scale[:, 0].T), zero[:, 0].T.astype(np.uint8)

@@ -21,12 +21,28 @@ _MIXED = 32
 _HADAMARD = np.float32(_MIXED**-0.5) * np.where(
     np.bitwise_count(np.arange(_MIXED)[:, None] & np.arange(_MIXED)) % 2, np.float32(-1), np.float32(1)
 )
+# No channel's mean square is taken to be below this share of the median, as it may be loud elsewhere.
+_FLOOR = 0.1
+_TINY = 1e-20
 # Marks a value that takes the place of the layers' input at no cost.
 FOLDED = Mark[bool]("folded")
 
 
 def can_rotate(x: Value, channels: int) -> bool:
     return channels % _MIXED == 0 and rank(x) is not None
+
+
+def balancing_divisors(rows: Array, weight_squares: Array) -> Array:
+    """The divisors under which each input channel has the same mean square as the weights that it meets.
+
+    After a rotation, the rounding error follows the product of the two sums of squares, which these minimize.
+    """
+    data, weights = (
+        squares + _FLOOR * (np.median(squares) or squares.mean()) + _TINY
+        for squares in (np.square(rows, dtype=np.float64).mean(0), weight_squares)
+    )
+    divisors = (data / weights) ** 0.25
+    return np.asarray(divisors / np.median(divisors), np.float32)
 
 
 @dataclass(frozen=True, eq=False)

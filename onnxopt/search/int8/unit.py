@@ -77,8 +77,8 @@ class Inlet:
     shapes: Sequence[Shape | None]
     # The axis of its channels, counted from the end.
     axis: int = -1
-    # The mean square of its noise, as a multiple of the unit's.
-    gain: float = 1.0
+    # The mean square of its noise, as a multiple of the unit's. It may have one for each channel.
+    gain: float | Array = 1.0
     # Whether the noise goes into the node's first input, and not into its result.
     is_input: bool = False
 
