@@ -243,7 +243,7 @@ def upsampler():
 def test_a_layer_that_stays_in_fp32_is_stored_narrowly(options, types):
     result, report = optimize(before := upsampler(), only=["cleanup"], **options)
     assert next(each for each in report.findings if each.subject == "storage").data["weights"] == types
-    assert not report.rollbacks and stored(result) < 0.51 * stored(before)
+    assert not report.rollbacks and stored(result) < 0.54 * stored(before)
     assert 0 < unseen_error(before, result) < options.get("max_error", 0.05)
 
 

@@ -28,7 +28,7 @@ from onnxopt.search.int8.params import PER_CHANNEL_OPSET
 from onnxopt.search.int8.quantizable import Quantizable, carried_out, find_quantizable
 from onnxopt.search.int8.search import Int8Search, Point
 from onnxopt.search.int8.split import SampleSplit
-from onnxopt.search.int8.storage import Storage, choose_storage, storage_rule
+from onnxopt.search.int8.storage import Storage, choose_storage, narrowest_fit, storage_rule
 from onnxopt.search.int8.unit import Assignment
 from onnxopt.search.int8.widening import has_half_layers, widen, widen_weights
 from onnxopt.search.kept import requested
@@ -66,6 +66,7 @@ class Int8(Converter):
         # Whether the model came in fp16, and the weights of the layers that no sample has run.
         self._was_half = False
         self._unmeasured: set[str] = set()
+        self._admits_storage = False
 
     @functools.cached_property
     def _split(self) -> SampleSplit:
@@ -102,7 +103,7 @@ class Int8(Converter):
         if history not in self._storages:
             kept = requested(self.job.options.keep_fp32, driver.model, driver.journal) | self._unmeasured
             self._storages[history] = choose_storage(
-                self.job, driver, self._judge, kept, was_half=self._was_half
+                self.job, driver, self._judge, kept, was_half=self._was_half, is_admitted=self._admits_storage
             )
         if (storage := self._storages[history]) is not None:
             driver.run_rules([storage_rule(storage.types)])
@@ -127,8 +128,13 @@ class Int8(Converter):
             self._tuner.decide(driver, deadline.next(TUNER_SHARE))
         elif self._tuner.decisions is None:
             deadline = deadline.first(1 - TUNER_SHARE)
-        search = Int8Search(job, variants, found, split, self._judge, self._tuner.decisions or [], deadline)
+        fit_storage = functools.partial(
+            narrowest_fit, job, judge=self._judge, kept={*keep, *self._unmeasured}
+        )
+        choices = self._tuner.decisions or []
+        search = Int8Search(job, variants, found, split, self._judge, choices, deadline, fit_storage)
         best = search.best() if self._stored is None else self._replay(self._stored, found, search)
+        self._admits_storage = best is not None and best.admits_storage
         findings = list(describe(found, search, best, options))
         if best is not None and split.warning is not None:
             findings.append(headline("evidence", split.warning))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import decimal
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from onnxopt.graph.model import Model
 from onnxopt.job import Job
 from onnxopt.runtime.process import RunFailed
 from onnxopt.runtime.timing import Estimate, outcome
@@ -24,6 +25,7 @@ from onnxopt.search.int8.pareto import Prediction, fastest_of_each_kind, pareto_
 from onnxopt.search.int8.quantizable import Quantizable
 from onnxopt.search.int8.sensitivity import assumed_sensitivities, measured_sensitivities
 from onnxopt.search.int8.split import SampleSplit
+from onnxopt.search.int8.storage import Fit
 from onnxopt.search.int8.unit import Assignment, Unit, forms_by_layer
 from onnxopt.search.plan import Decision, chosen_variants
 from onnxopt.search.variants import Variant, VariantBuilder
@@ -35,6 +37,8 @@ _RIVAL_SHARE = 0.4
 _MOST_TRIES = 7
 # Tries that are made even when the time is up, since fp32 is a poor answer.
 _LEAST_TRIES = 3
+# The first step down keeps this share of the saving, unless that is predicted this many times too far off.
+_BOLD_SHARE, _BOLD_EXCESS = 0.88, 2.0
 # The search ends when the assignments still open could add no more than this share to the time saved.
 _CLOSE_ENOUGH = 0.015
 # The places along a front that stand for all of it, as shares of its greatest saving.
@@ -42,6 +46,8 @@ _SPREAD = (1.0, 0.7, 0.4, 0.2)
 # For measuring sensitivities: the share of --tune, and the runs where no clock may decide.
 _SENSITIVITY_SHARE = 0.25
 _LEAST_RUNS, _UNTIMED_RUNS = 8, 96
+# The shares of an assignment's predicted error that are tried, to leave some for the weights' storage.
+_ROOM_FOR_STORAGE = (0.93, 0.85, 0.7)
 # A budget is suggested with room for another run's choices, and only for a gain that it will see again.
 _SUGGESTED_ROOM, _SUGGESTED_SPEEDUP = 1.1, 1.15
 
@@ -56,6 +62,8 @@ class Point:
     speedup: Estimate | None
     # The share of the fp32 result's time that its smaller file is worth.
     size_merit: float = 0.0
+    # Whether it was shown to fit the budget with the weights that stay in fp32 stored in int8.
+    admits_storage: bool = False
 
     @property
     def needs(self) -> float:
@@ -95,7 +103,9 @@ class Int8Search:
         judge: Judge,
         choices: Sequence[Decision],
         deadline: Deadline,
+        fit_storage: Callable[[Model], Fit | None],
     ) -> None:
+        self._fit_storage = fit_storage
         self._job, self._variants, self._quantizable = job, variants, quantizable
         self._split, self._judge, self._choices = split, judge, chosen_variants(choices)
         self._budget, self._is_timed = job.options.error_budget, job.options.timing_decides
@@ -121,7 +131,8 @@ class Int8Search:
                     self.point(rival.assignment)
         if self._fastest() is not None:
             self._fill_curve(front)
-            return self._fastest()
+        if (fastest := self._fastest()) is not None:
+            return self._with_room_for_storage(fastest, front)
         for assignment in self._fallbacks():
             self._fallbacks_run.append(point := self.point(assignment))
             if self._is_acceptable(point):
@@ -143,8 +154,7 @@ class Int8Search:
         if known := next((point for point in self.points if point.assignment == assignment), None):
             return known
         self._job.progress(f"{self._job.options.precision}: trying {len(forms_by_layer(assignment))} layers")
-        conversion = functools.partial(self._quantizable.rule, assignment)
-        variant = self._variants.build(conversion, self._choices, finished=True)
+        variant = self._build(assignment)
         try:
             score, speedup = self._judge.score(variant.file, variant.model), self._speedup(variant)
             point = Point(
@@ -155,6 +165,28 @@ class Int8Search:
         self.points.append(point)
         return point
 
+    def _build(self, assignment: Assignment) -> Variant:
+        conversion = functools.partial(self._quantizable.rule, assignment)
+        return self._variants.build(conversion, self._choices, finished=True)
+
+    def _with_room_for_storage(self, fastest: Point, front: Sequence[Prediction]) -> Point:
+        """The point, or a slower one if only that leaves budget for a smaller file that is worth the time."""
+        predicted = next((each.error for each in front if each.assignment == fastest.assignment), 0.0)
+        slower = (next(each for each in front if each.error <= r * predicted) for r in _ROOM_FOR_STORAGE)
+        worth = 0.0
+        for assignment in (fastest.assignment, *(each.assignment for each in dict.fromkeys(slower))):
+            if not assignment or self._merit(point := self.point(assignment)) + worth < self._merit(fastest):
+                break
+            if not self._is_acceptable(point):
+                continue
+            if (fit := self._fit_storage(self._build(assignment).model)) is None:
+                break
+            if fit.is_inside:
+                self.points[self.points.index(point)] = admitted = replace(point, admits_storage=True)
+                return admitted
+            worth = self._precision.worth_of_size * fit.saved_bytes / self._quantizable.stored_bytes
+        return fastest
+
     def is_worthwhile(self, point: Point) -> bool:
         """Whether it gains enough to be worth any error. Only int4 may pay for its size with time."""
         is_slower = point.speedup is None or outcome(point.speedup) == "slower"
@@ -164,10 +196,13 @@ class Int8Search:
         return point.needs <= self._budget and (self.is_worthwhile(point) or not self._is_timed)
 
     def _fastest(self) -> Point | None:
-        def merit(point: Point) -> float:
-            return point.merit if self._is_timed else self.costs.pruned(point.assignment)[1]
+        return max(filter(self._is_acceptable, self.points), key=self._merit, default=None)
 
-        return max(filter(self._is_acceptable, self.points), key=merit, default=None)
+    def _merit(self, point: Point) -> float:
+        """The point's merit, by operation counts where no timing may decide."""
+        if self._is_timed:
+            return point.merit
+        return self.costs.pruned(point.assignment)[1] / estimated_milliseconds(self._quantizable.units)
 
     def _fallbacks(self) -> Iterator[Assignment]:
         if pareto_front(self._estimated, self.sensitivities)[0].assignment:
@@ -206,6 +241,8 @@ class Int8Search:
             if 0 < needs < math.inf and tries % 3 != 2:
                 aim = 0.97 * front[last].error * self._budget / needs
                 index = next((i for i in range(failing + 1, passing) if front[i].error <= aim), passing - 1)
+            if not tries:
+                index = min(index, _bold_first_try(front, self._budget / needs) or index)
             last = index
             if self.point(front[index].assignment).needs <= self._budget:
                 passing = index
@@ -226,6 +263,16 @@ class Int8Search:
         feed = self._job.workload.main.feed
         entrants = [(self._variants.runnable(each.file), feed) for each in (self._fp32, variant)]
         return self._job.timer.race(entrants, seconds=0.7, rounds=(5, 30)).speedup(1)
+
+
+def _bold_first_try(front: Sequence[Prediction], allowed: float) -> int | None:
+    """The place of the last assignment that keeps most of the saving, if it has a chance.
+
+    `allowed` is the share of the fastest one's error that the budget allows. It rests on one measurement,
+    and a try that fails rules out all faster ones, so the first should not give up more than it must.
+    """
+    index = sum(each.saving >= _BOLD_SHARE * front[0].saving for each in front[1:-1])
+    return index if front[index].error <= _BOLD_EXCESS * allowed * front[0].error else None
 
 
 def _spread(front: Sequence[Prediction]) -> list[Assignment]:

@@ -30,6 +30,8 @@ _RUINOUS = 10.0
 # Rounded weights err alike at neighbouring positions, so pooling does not average all of the noise away.
 _SYSTEMATIC = 0.2
 _DOUBT = 0.3
+# With fewer output values than this, one draw of noise says little, so each sample is gone over again.
+_FEW_OUTPUTS, _PASSES_FOR_FEW = 32, 3
 _TINY = 1e-30
 
 
@@ -54,7 +56,7 @@ def measured_sensitivities(
     variant = variants.build(lambda model: _inlet_rule(model, names))
     noisy = runnable(variant.file, job.reference.probes_for(variant.model))
     with job.runtime.session(noisy, optimized=True, threads=job.options.threads) as session:
-        for sample, trial in enumerate(split.calibration):
+        for sample, trial in list(enumerate(split.calibration)) * _passes(job, split):
             due = [at for at, group in enumerate(groups) if tries[at] < rounds and _runs_on(group, sample)]
             if not due:
                 continue
@@ -84,6 +86,16 @@ def measured_sensitivities(
         for group, ratio in zip(groups, ratios, strict=True)
         for unit in group
     }
+
+
+def _passes(job: Job, split: SampleSplit) -> int:
+    outputs = split.calibration[0].outputs
+    sizes = (
+        np.size(outputs[name])
+        for name in job.reference.output_names
+        if isinstance(outputs.get(name), np.ndarray)
+    )
+    return _PASSES_FOR_FEW if sum(sizes) < _FEW_OUTPUTS else 1
 
 
 def _runs_on(units: Sequence[Unit], sample: int) -> bool:

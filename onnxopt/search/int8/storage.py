@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
-from onnx_ir import Graph, Value
+from onnx_ir import DataType, Graph, Value
 
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import kind
@@ -24,14 +25,14 @@ from onnxopt.graph.values import (
     rank,
     readers,
     size,
+    stored_bytes,
 )
-from onnxopt.graph.values import stored_bytes as bytes_of
 from onnxopt.job import Job
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Outcome, Rule, Stage, rule
 from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.process import RunFailed
 from onnxopt.search.int8.judge import Judge, Score
-from onnxopt.search.int8.unit import mean_square
+from onnxopt.search.int8.unit import mean_square, some
 from onnxopt.search.variants import VariantBuilder
 
 # The type in which each weight is stored, by its name.
@@ -39,15 +40,19 @@ Types: TypeAlias = Mapping[str, Literal["int8", "fp16"]]
 
 _READERS = CONTRACTIONS | RECURRENT | VIEWS | {"Gather"}
 # The shares of the weights' bytes that are tried in int8, with the rest in fp16.
-_INT8_SHARES = (1.0, 0.75, 0.4, 0.0)
+_INT8_SHARES = (1.0, 0.75, 0.4)
 # A smaller saving, in bytes or as a share of the file, is not worth an error.
 _LEAST_BYTES, _LEAST_SHARE = 256 * 1024, 0.05
 # int8 must save this share of the file more than fp16 does.
-_LEAST_INT8_SHARE = 0.08
-# A slice with fewer weights than this would spend too much on its scale.
-_LEAST_SLICE = 16
+_LEAST_INT8_SHARE = 0.05
+# Each block of int8 weights has a scale, in a byte that counts sixteenths of an octave below the largest.
+# That takes an eighth more room than a scale for each channel, and errs half as much or less.
+_BLOCK, _STEPS_PER_OCTAVE = 8, 16
+_SAVED_BYTES = {"int8": 3 - 1 / _BLOCK, "fp16": 2}
+# For fewer weights than this, the nodes and the table of scales take what int8 saves over fp16.
+_LEAST_INT8_SIZE = 4096
 _HALF = np.finfo(np.float16)
-_TINY = 1e-20
+_TINY = 1e-25
 
 
 @dataclass(frozen=True)
@@ -59,35 +64,50 @@ class Storage:
 
 
 def choose_storage(
-    job: Job, driver: Driver, judge: Judge, kept: Collection[str], *, was_half: bool
+    job: Job, driver: Driver, judge: Judge, kept: Collection[str], *, was_half: bool, is_admitted: bool
 ) -> Storage | None:
     """The narrowest storage of the driver's model that fits the budget, if it is worth having.
 
     `kept` names nodes and weights to leave alone. A model that `was_half` is never left wider than it came.
+    The narrowest `is_admitted` if the search has shown its margin, so that only the samples have to fit.
     """
-    weights = {name_of(value): np.asarray(constant(value)) for value in _weights(driver.model, kept)}
-    whole = sum(bytes_of(value) for value in driver.model.values())
-    least = 1 if was_half else max(_LEAST_BYTES, _LEAST_SHARE * whole)
-    tries = _tries(weights)
-    # The error of int8 is a risk on unseen inputs, and that of fp16 next to none.
-    in_half = _saved_bytes(weights, tries[-1])
-    tries = [
-        each for each in tries[:-1] if _saved_bytes(weights, each) >= in_half + _LEAST_INT8_SHARE * whole
-    ] + tries[-1:]
-    if not (tries := [types for types in tries if _saved_bytes(weights, types) >= least]):
+    if not (tries := _Weights(driver.model, kept).tries(was_half=was_half)):
         return None
-    variants = VariantBuilder(job, driver)
+    variants, budget = VariantBuilder(job, driver), job.options.error_budget
     for types in tries:
-        job.progress(f"{job.options.precision}: storing {len(types)} more weights narrowly")
-        copy = variants.copy()
-        copy.run_rules([storage_rule(types)])
-        try:
-            score = judge.score(job.on_disk(copy.model), copy.model)
-        except RunFailed:
-            continue
-        if score.needs <= job.options.error_budget or (was_half and "int8" not in types.values()):
+        score = _score(job, variants.copy(), judge, types)
+        if (score.worst if is_admitted and types is tries[0] else score.needs) <= budget:
+            return Storage(types, score)
+        if was_half and "int8" not in types.values() and math.isfinite(score.needs):
             return Storage(types, score)
     return None
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How a model fares with all its fp32 weights in int8."""
+
+    is_inside: bool
+    # What that saves over fp16.
+    saved_bytes: float
+
+
+def narrowest_fit(job: Job, model: Model, judge: Judge, kept: Collection[str]) -> Fit | None:
+    """Try the narrowest storage on a model, which this changes. None if int8 is not worth having."""
+    weights = _Weights(model, kept)
+    if not (tries := weights.tries(was_half=False)) or "int8" not in tries[0].values():
+        return None
+    needs = _score(job, job.driver(model), judge, tries[0]).needs
+    return Fit(needs <= job.options.error_budget, weights.saved_over_half(tries[0]))
+
+
+def _score(job: Job, driver: Driver, judge: Judge, types: Types) -> Score:
+    job.progress(f"{job.options.precision}: storing {len(types)} more weights narrowly")
+    driver.run_rules([storage_rule(types)])
+    try:
+        return judge.score(job.on_disk(driver.model), driver.model)
+    except RunFailed:
+        return Score()
 
 
 def storage_rule(types: Types) -> Rule:
@@ -102,14 +122,13 @@ def storage_rule(types: Types) -> Rule:
             if types[name_of(old)] == "fp16":
                 replacements[old] = g.op("Cast", exact.astype(np.float16), to=FLOAT)
             else:
-                integers, scale = _rounded(exact)
-                replacements[old] = g.op("Mul", g.op("Cast", integers, to=FLOAT), scale)
+                replacements[old] = _in_int8(g, exact)
         return g.replace_values(replacements, note=f"{len(replacements):,} weights") if replacements else None
 
     return store_narrowly
 
 
-def _weights(model: Model, kept: Collection[str]) -> Iterator[Value]:
+def _matrices(model: Model, kept: Collection[str]) -> Iterator[Value]:
     for value in model.values():
         is_matrix = is_constant(value) and value.dtype == FLOAT and (rank(value) or 0) >= 2
         if is_matrix and (size(value) or 0) > SMALL and not is_pinned(value) and value.name not in kept:
@@ -118,37 +137,61 @@ def _weights(model: Model, kept: Collection[str]) -> Iterator[Value]:
                 yield value
 
 
-def _tries(weights: Mapping[str, Array]) -> list[Types]:
-    """Types for the weights, the narrowest first. Those that save most for their error take int8 first."""
-    peaks = {name: float(max(-exact.min(), exact.max())) for name, exact in weights.items()}
-    finite = [name for name, peak in peaks.items() if math.isfinite(peak)]
-    in_half: Types = {name: "fp16" for name in finite if 2**10 * _HALF.tiny <= peaks[name] <= _HALF.max}
-    order = sorted(finite, key=lambda name: _relative_noise(weights[name]) / weights[name].size)
-    totals = np.cumsum([0, *(weights[name].size for name in order)])
-    counts = dict.fromkeys(int(np.searchsorted(totals, share * totals[-1])) for share in _INT8_SHARES)
-    return [{**in_half, **dict.fromkeys(order[:count], "int8")} for count in counts]
+class _Weights:
+    """The weights of a model that could be stored narrowly."""
+
+    def __init__(self, model: Model, kept: Collection[str]) -> None:
+        found = {name_of(value): np.asarray(constant(value)) for value in _matrices(model, kept)}
+        peaks = {name: float(max(-exact.min(), exact.max())) for name, exact in found.items()}
+        self._finite = {name: exact for name, exact in found.items() if math.isfinite(peaks[name])}
+        self._in_half: Types = {
+            name: "fp16" for name in self._finite if 2**10 * _HALF.tiny <= peaks[name] <= _HALF.max
+        }
+        self._model_bytes = sum(map(stored_bytes, model.values()))
+
+    def tries(self, *, was_half: bool) -> list[Types]:
+        """The types that save enough, the narrowest first. int8 goes first where it errs least per byte."""
+        weights = {name: exact for name, exact in self._finite.items() if exact.size >= _LEAST_INT8_SIZE}
+        order = sorted(weights, key=lambda name: _relative_noise(weights[name]) / weights[name].size)
+        totals = np.cumsum([0, *(weights[name].size for name in order)])
+        counts = dict.fromkeys(int(np.searchsorted(totals, share * totals[-1])) for share in _INT8_SHARES)
+        mixed: list[Types] = [{**self._in_half, **dict.fromkeys(order[:count], "int8")} for count in counts]
+        # The error of int8 is a risk on unseen inputs, and that of fp16 next to none.
+        daring = [
+            each for each in mixed if self.saved_over_half(each) >= _LEAST_INT8_SHARE * self._model_bytes
+        ]
+        least = 1 if was_half else max(_LEAST_BYTES, _LEAST_SHARE * self._model_bytes)
+        return [types for types in (*daring, self._in_half) if self._saved_bytes(types) >= least]
+
+    def saved_over_half(self, types: Types) -> float:
+        return self._saved_bytes(types) - self._saved_bytes(self._in_half)
+
+    def _saved_bytes(self, types: Types) -> float:
+        return sum(self._finite[name].size * _SAVED_BYTES[stored] for name, stored in types.items())
 
 
-def _saved_bytes(weights: Mapping[str, Array], types: Types) -> int:
-    return sum(weights[name].size * (3 if stored == "int8" else 2) for name, stored in types.items())
+def _in_int8(g: Builder, exact: Array) -> Value:
+    """The nodes that make floats of the rounded weights. They are few, as the runtime holds all results."""
+    blocks = _blocks(exact)
+    least = np.maximum(_peaks(blocks) / 127, np.float32(_TINY))
+    scales = (least.max() * 2 ** (-np.arange(256) / _STEPS_PER_OCTAVE)).astype(np.float32)
+    codes = np.minimum(_STEPS_PER_OCTAVE * (np.log2(least.max()) - np.log2(least)), 255).astype(np.uint8)
+    integers = g.op("Cast", np.rint(blocks / scales[codes]).astype(np.int8), to=FLOAT)
+    floats = g.op("Mul", integers, g.op("Gather", scales, g.op("Cast", codes, to=DataType.INT32)))
+    if blocks.size > exact.size:
+        floats = g.op("Slice", g.op("Reshape", floats, [-1]), starts=[0], ends=[exact.size])
+    return g.op("Reshape", floats, list(exact.shape))
 
 
-def _scale(exact: Array) -> Array:
-    """A scale for each slice along the axis where that makes the steps the finest."""
-    sizes, axes = np.abs(exact), range(exact.ndim)
-    peaks = [
-        sizes.max(tuple(other for other in axes if other != axis), keepdims=True)
-        for axis in axes
-        if exact.size // exact.shape[axis] >= _LEAST_SLICE
-    ]
-    finest = min(peaks, key=mean_square, default=sizes.max(keepdims=True))
-    return np.asarray(np.maximum(finest / 127, _TINY), np.float32)
+def _blocks(exact: Array) -> Array:
+    return np.pad(exact.ravel(), (0, -exact.size % _BLOCK)).reshape(-1, _BLOCK)
 
 
-def _rounded(exact: Array) -> tuple[Array, Array]:
-    scale = _scale(exact)
-    return np.rint(exact / scale).astype(np.int8), scale
+def _peaks(blocks: Array) -> Array:
+    """The largest magnitude in each block. NumPy is slow to reduce a short last axis."""
+    return np.asarray(functools.reduce(np.maximum, np.abs(blocks.T))[:, None])
 
 
 def _relative_noise(exact: Array) -> float:
-    return mean_square(_scale(exact)) / (mean_square(exact) or 1)
+    rows = some(exact)
+    return mean_square(_peaks(_blocks(rows))) / (mean_square(rows) or 1)
