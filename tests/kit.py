@@ -197,7 +197,7 @@ def optimize(proto, *, rules=None, timer=None, **options):
 def rewrite(proto, *, choose=None, timer=None, **options):
     """Run the pipeline, with no tuning and no proof. `choose` forces choices: {rule: variant, or ""}."""
     with _job(proto, catalog(), timer, options) as job:
-        job.rules = [rule for rule in job.rules if not (choose and rule.stage is Stage.FUSE)]
+        job.rules = [rule for rule in job.rules if not (choose and rule.stage in (Stage.FUSE, Stage.FINISH))]
         driver = Pipeline(job).run(job.converted(job.load()))
         if choose:
             driver.run(Stage.CHOICE, Stage.SCHEDULE, choose=lambda site: choose.get(site.rule.name))

@@ -44,7 +44,7 @@ def by_runtime_definition(node: Node) -> list[Inferred]:
             return [(x.type, broadcast_dims([shape, dims(input_at(node, 3))]))]
         case "DynamicQuantizeMatMul" | "MatMulIntegerToFloat" if (scale := input_at(node, 2)) is not None:
             return [(scale.type, product_dims(shape, dims(second)))]
-        case "FusedMatMul" if not (operand(node, "transBatchA") or operand(node, "transBatchB")):
+        case "FusedMatMul":
             return [(x.type, product_dims(_factor(node, 0), _factor(node, 1)))]
         case "QGemm":
             zero, a, b = input_at(node, 8), _factor(node, 0), _factor(node, 3)
@@ -70,7 +70,7 @@ def by_runtime_definition(node: Node) -> list[Inferred]:
             return [(x.type, _with_last(shape, widths[-1] if widths else packed and quotient(packed, 3)))]
         case "MultiHeadAttention" | "GroupQueryAttention":
             return _attention(node, x)
-    return [(x.type, None)] if node.op_type in ("FusedMatMul", "QLinearAveragePool") else []
+    return [(x.type, None)] if node.op_type == "QLinearAveragePool" else []
 
 
 def _attention(node: Node, query: Value) -> list[Inferred]:
@@ -94,6 +94,8 @@ def _with_last(shape: Dims | None, last: Dim | None) -> Partial:
 
 def _factor(node: Node, index: int) -> Dims | None:
     shape = dims(input_at(node, index))
+    if shape and operand(node, "transBatchB" if index else "transBatchA"):
+        shape = (*shape[1:-1], shape[0], shape[-1]) if len(shape) > 2 else None
     is_swapped = operand(node, "transB" if index else "transA")
     return (*shape[:-2], *reversed(shape[-2:])) if shape and is_swapped else shape
 

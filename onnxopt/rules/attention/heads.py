@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.reshapes import constant_view
 from onnxopt.analysis.sizes import known_dims, size_of
 from onnxopt.graph.nodes import first_input, kind, operand, perm_of
 from onnxopt.graph.ops import RESHAPES
@@ -17,6 +18,9 @@ from onnxopt.rewrite import Builder
 BY_HEAD = (0, 2, 1, 3)
 BY_HEAD_TRANSPOSED = (0, 2, 3, 1)
 LAST_TWO_SWAPPED = (0, 1, 3, 2)
+_TOKENS_FIRST = (1, 0, 2, 3)
+# The orders that FusedMatMul reads from [token, batch, head, depth], and whether it swaps the last two axes.
+_STRIDED = {(1, 2, 0, 3): False, (1, 2, 3, 0): True}
 
 
 def untransposed(value: Value) -> tuple[Value, tuple[int, ...]]:
@@ -58,6 +62,30 @@ def _joins_heads(split: Value, whole: Value) -> bool:
     shape = dims(split) or ()
     is_static = len(shape) == 4 and all(isinstance(dim, int) and dim for dim in shape[2:])
     return is_static and dims(whole) == (*shape[:2], shape[2] * shape[3])
+
+
+def strided_product(g: Builder, a: Value, b: Value, like: Node | None = None) -> Value | None:
+    """MatMul(a, b) by a kernel that steps over heads, or None if neither factor is a copy that this saves."""
+    factors, flags = [], {}
+    for side, factor in zip("AB", (a, b), strict=True):
+        source, order = untransposed(factor)
+        if order in (BY_HEAD, BY_HEAD_TRANSPOSED) and only_reader(factor):
+            source, order = _tokens_first(g, source), with_tokens_first(order)
+        if order in _STRIDED:
+            flags |= {f"transBatch{side}": 1, f"trans{side}": int(_STRIDED[order])}
+        factors.append(source if order in _STRIDED else factor)
+    return g.op("com.microsoft.FusedMatMul", *factors, like=like, **flags) if flags else None
+
+
+def with_tokens_first(order: Sequence[int]) -> tuple[int, ...]:
+    """The same order of the axes, counted in [token, batch, head, depth]."""
+    return tuple(_TOKENS_FIRST[axis] for axis in order)
+
+
+def _tokens_first(g: Builder, split: Value) -> Value:
+    batch, tokens, *rest = known_dims(split)
+    view = constant_view(g, split, (tokens, batch, *rest)) if 1 in (batch, tokens) else None
+    return view or g.op("Transpose", split, perm=_TOKENS_FIRST)
 
 
 def rebuilt(g: Builder, nodes: Sequence[Node], changes: Mapping[Value, Value]) -> Value:
