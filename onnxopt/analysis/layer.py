@@ -7,12 +7,19 @@ from dataclasses import dataclass
 import numpy as np
 from onnx_ir import Node, Value
 
-from onnxopt.analysis.affine import narrowed
+from onnxopt.analysis.affine import narrowed, swamps
 from onnxopt.graph.nodes import first_input, input_at, kind, operand
 from onnxopt.graph.ops import LAYERS
 from onnxopt.graph.values import Array, constant, dims, is_constant, is_float, rank
 from onnxopt.graph.window import window
-from onnxopt.rewrite import Builder
+from onnxopt.rewrite import Builder, Declined
+
+# Where x is near −c, the terms of W·x + W·c cancel and leave their rounding errors. Terms up to this size
+# leave less than 1e-5.
+_LARGEST_CANCELLING_SUM = 32
+# Pixels spread about as widely as their mean is large, so a larger sum comes with larger results.
+LARGEST_PIXEL = 256
+_LARGEST_PIXEL_SUM = 2048
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,19 @@ class Layer:
         if stored is None:
             return np.zeros(self.out_channels)
         return np.asarray(stored.astype(np.float64) * operand(self.node, "beta", 1))
+
+    def objection_to_shift(self, shift: Array) -> Declined | None:
+        """Why a shift of the layer's input cannot go into its bias, if there is a reason."""
+        if not self.sees_only_its_input:
+            return Declined("the shift would reach the layer's padding too")
+        terms = self.weights() * shift
+        # Partial sums grow as a random walk does, or straight towards the total.
+        sums = np.maximum(np.sqrt(np.square(terms).sum(axis=(2, 3))), np.abs(terms.sum(axis=(2, 3))))
+        reads_pixels = rank(self.x) == 4 and kind(self.node) == "Conv" and self.in_channels in (1, 3)
+        most = _LARGEST_PIXEL_SUM if reads_pixels and (shift <= 0).all() else _LARGEST_CANCELLING_SUM
+        if swamps(shift, self.x, LARGEST_PIXEL) or swamps(sums, self.x, most):
+            return Declined("so large a shift would cost precision")
+        return None
 
     def rebuild(self, g: Builder, x: Value, weights: Array | None, bias: Array) -> Value | None:
         """The same layer with other numbers, or None if they do not fit its type. None keeps the weights."""

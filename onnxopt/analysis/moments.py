@@ -32,6 +32,7 @@ from onnxopt.graph.values import (
     is_float,
     is_unused,
     rank,
+    readers,
     scalar,
     size,
     static_dim,
@@ -110,6 +111,32 @@ def norms_at(node: Node) -> list[Norm]:
         return []
     found = [norm for x in _subjects(node) for norm in _from_arithmetic(_Moments(x, node), power)]
     return sorted(found, key=lambda norm: not is_sealed(norm.nodes, norm.result))
+
+
+def layer_norm_of(x: Value, reader: Node) -> Norm | None:
+    """The layer norm of x over its last axis that starts at this reader, with its scale and its shift."""
+    if kind(reader) not in ("LayerNormalization", "ReduceMean"):
+        return None
+    steps = [reader]
+    for node in steps:
+        if kind(node) in ALGEBRAIC | {"ReduceMean"} and len(steps) < _MOST_STEPS:
+            steps += [later for later in readers(node.outputs[0]) if later not in steps]
+    found = (norm for node in steps if kind(node) in ROOTS | NORMS for norm in norms_at(node))
+    last = ((rank(x) or 0) - 1,)
+    fitting = (n for n in found if n.x is x and n.is_centred and n.axes == last and reader in n.nodes)
+    return next((n for n in fitting if is_sealed(n.nodes, n.result) and n.parameters(last)), None)
+
+
+def norms_before(value: Value) -> list[Norm]:
+    """The spelled-out norms in which the value is x over its spread, before any scale or shift."""
+    node = value.producer()
+    if node is None or kind(node) not in ("Div", "Mul"):
+        return []
+    steps = [node]
+    for each in steps:
+        if kind(each) in ALGEBRAIC | SPREADING and len(steps) < _MOST_STEPS:
+            steps += [earlier for v in given_inputs(each) if (earlier := v.producer())]
+    return [norm for each in steps if kind(each) in ROOTS for norm in norms_at(each) if node in norm.nodes]
 
 
 def reduced_axes(node: Node) -> tuple[int, ...] | None:

@@ -48,6 +48,7 @@ ORDER = {
     "hoisting": ("hoist",),
     "layout": ("shuffles", "transposes", "rearranging", "gathering", "norms", "softmax"),
     "matmul": ("compose", "einsum", "flattening", "gemm", "packed", "pointwise", "scales"),
+    "norms": ("affines", "centring"),
     "pruning": ("zeros",),
     "quantized": ("pad", "redundant"),
     "recognition": ("activations", "norms", "softmax"),

@@ -5,6 +5,8 @@ import os
 import numpy as np
 import onnx
 
+from onnxopt.rewrite import Stage
+from onnxopt.rules import catalog
 from onnxopt.runtime.process import RunFailed, Runnable
 from tests import kit
 
@@ -13,6 +15,7 @@ EFFORT = int(os.environ.get("ONNXOPT_TEST_EFFORT", "1"))
 LONG_EFFORT = 10
 # The rules that have fired under `assert_equivalent` in this process.
 FIRED = set()
+FINISHING = {rule.name for rule in catalog() if rule.stage is Stage.FINISH}
 
 
 def outputs_of(proto, feed):
@@ -62,8 +65,8 @@ def assert_equivalent(before, trials, *, tolerance=2e-4, choose=None, **options)
         for feed, results in trials:
             given = feed | {name: feed[name][:count] for name, count in rows.items()}
             kit.assert_same(results, outputs_of(after.proto, given), tolerance, floor=1e-5)
-        # A second run takes the Reshapes of `local_weights` out to see the weights, and puts them back.
-        is_final = not (choose or shared or "local_weights" in after.rules)
+        # A second run undoes the forms of the last stage to see through them, and puts them back.
+        is_final = not (choose or shared) and FINISHING.isdisjoint(after.rules)
         assert not is_final or kit.rewrite(after.proto, **options).rules == []
     except Exception as error:
         error.add_note(f"RULES {after.rules} {options}\n{onnx.printer.to_text(_outline(before))}")

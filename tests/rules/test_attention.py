@@ -305,3 +305,29 @@ def test_grouped_queries_of_any_batch_and_length(choose, softmax):
     parts = {"parts": [4, 2], "axis": [2], "copies": [1, 1, 2, 1, 1]}
     result = check(text, options=ORT, choose=choose, sizes=[{"N": 0}, {"N": 2}, {"S": 1}], **parts)
     assert "grouped_queries" in result.rules and softmax in result.ops
+
+
+EMPTY_TOO = [{"N": 1, "S": 3}, {"N": 3, "S": 5}, {"N": 0, "S": 2}, {"N": 2, "S": 0}]
+
+
+def test_the_products_read_the_heads_in_place():
+    result = attend(x="N,S,16", y="?,?,16", options=ORT, sizes=EMPTY_TOO)
+    assert result.ops.count("FusedMatMul") == 2 and result.ops.count("Transpose") == 2
+
+
+def test_a_single_sequence_has_its_heads_in_place_already():
+    result = attend(x="1,S,16", y="1,?,16", options=ORT, sizes=EMPTY_TOO)
+    assert result.ops.count("FusedMatMul") == 2 and result.ops.count("Transpose") == 1
+
+
+@pytest.mark.parametrize("keys", ["N,S,2,8", "1,S,2,8", "N,S,1,8"])
+def test_heads_that_are_read_in_place_may_be_broadcast(keys):
+    text = f"""(float[N,3,2,8] a, float[{keys}] b) => (float[N,2,3,S] y) {{
+        q = Transpose<perm=[0,2,1,3]>(a)  k = Transpose<perm=[0,2,3,1]>(b)  y = MatMul(q, k) }}"""
+    assert "FusedMatMul" in check(text, options=ORT, sizes=EMPTY_TOO).ops
+
+
+def test_heads_that_are_copied_anyway_are_read_from_the_copy():
+    text = """(float[N,3,2,8] a, float[N,2,8,S] k) => (float[N,2,3,S] y, float[N,2,3,8] q) {
+        q = Transpose<perm=[0,2,1,3]>(a)  y = MatMul(q, k) }"""
+    check(text, options=ORT, becomes=["Transpose", "MatMul"])

@@ -173,3 +173,36 @@ def test_a_branch_keeps_what_it_reads_of_a_layer(inner, result):
                    else_branch = no () => ({result} v) {{ a = {inner}  v = Neg(a) }}> }}"""
     constants = {"w": weights(8, 32), "b": weights(32), "heads": [0, 0, 2, 16], "i0": 0, "i1": 1}
     check(text, choose=CONVS, sizes=[{"c": True}, {"c": False}], **constants)
+
+
+WIDE = {"w": weights(32, 64), "b": weights(1, 64), "v": weights(64, 32), "c": weights(32), "g": weights(32)}
+
+
+def wide_block(*, shape="N,S,32", outputs="", **parts):
+    text = f"""(float[{shape}] x) => (float[?,?,32] y {outputs}) {{
+        p = MatMul(x, w)  h = Add(b, p)  a = Tanh(h)  l, r = Split<axis=2>(a)  gated = Mul(l, r)
+        both = Concat<axis=2>(gated, l)  q = MatMul(both, v)  d = Add(q, c)  s = Add(d, x)
+        m = ReduceMean<axes=[2]>(s)  t = Mul(s, m)  y = Softmax<axis=1>(t) }}"""
+    return check(text, **{"options": ORT, "sizes": LENGTHS, "tolerance": 2e-4, **WIDE, **parts})
+
+
+def test_layers_with_a_bias_become_gemms_on_one_matrix():
+    after = wide_block()
+    assert after.ops.count("Gemm") == 2 and after.ops.count("Add") == 1
+    assert after.attribute("Split", "axis") == -1
+
+
+def test_an_output_is_not_flattened():
+    assert wide_block(outputs=", float[N,S,64] h").ops.count("Gemm") == 1
+
+
+def test_an_old_opset_flattens_only_what_a_constant_target_restores():
+    assert "Gemm" not in wide_block(opset=13).ops
+    assert wide_block(opset=13, shape="N,3,32").ops.count("Gemm") == 2
+
+
+def test_two_layers_in_one_sum_add_its_bias_once():
+    text = """(float[N,S,64] x, float[N,S,64] z) => (float[N,S,32] y) {
+        p = MatMul(x, v)  f = Abs(x)  q = MatMul(f, u)  s = Sum(p, q, c)  y = LayerNormalization(s, g) }"""
+    after = check(text, options=ORT, sizes=LENGTHS, u=weights(64, 32, seed=1), **WIDE)
+    assert after.ops.count("Gemm") == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from onnx_ir import Node, Value
@@ -66,7 +67,8 @@ def _joins_heads(split: Value, whole: Value) -> bool:
 
 def strided_product(g: Builder, a: Value, b: Value, like: Node | None = None) -> Value | None:
     """MatMul(a, b) by a kernel that steps over heads, or None if neither factor is a copy that this saves."""
-    factors, flags = [], {}
+    factors: list[Value] = []
+    flags: dict[str, Any] = {}
     for side, factor in zip("AB", (a, b), strict=True):
         source, order = untransposed(factor)
         if order in (BY_HEAD, BY_HEAD_TRANSPOSED) and only_reader(factor):

@@ -89,7 +89,8 @@ def strided_heads(g: Builder, product: Node) -> Outcome:
     """
     if not _multiplies_heads(product):
         return None
-    result = strided_product(g, *given_inputs(product), like=product)
+    a, b = given_inputs(product)
+    result = strided_product(g, a, b, like=product)
     return None if result is None else g.replace(result)
 
 

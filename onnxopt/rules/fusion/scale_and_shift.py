@@ -7,19 +7,13 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.activations import is_part_of_activation
 from onnxopt.analysis.affine import ARITHMETIC, Affine, as_affine, chain_to, swamps
-from onnxopt.analysis.layer import Layer, as_layer
+from onnxopt.analysis.layer import LARGEST_PIXEL, Layer, as_layer
 from onnxopt.analysis.rounding import magnified, sinks_after
 from onnxopt.graph.nodes import kind, upstream
 from onnxopt.graph.ops import ELEMENTWISE, LAYERS
-from onnxopt.graph.values import Array, rank, readers
+from onnxopt.graph.values import rank, readers
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 
-# Where x is near −c, the terms of W·x + W·c cancel and leave their rounding errors. Terms up to this size
-# leave less than 1e-5.
-_LARGEST_CANCELLING_SUM = 32
-# Pixels spread about as widely as their mean is large, so a larger sum comes with larger results.
-_LARGEST_PIXEL = 256
-_LARGEST_PIXEL_SUM = 2048
 _OUT_OF_RANGE = Declined("the folded constants would not fit their type")
 _NOT_PER_CHANNEL = Declined("the constant varies along another axis than the channels")
 
@@ -86,10 +80,10 @@ def fold_into_layer_after(g: Builder, consumer: Node, x: Value) -> Outcome:
         return objection
     scale, shift = (vector.reshape(layer.groups, 1, -1, 1) for vector in vectors)
     source: Value | None = chain.x
-    if chain.shifts and (objection := _shift_must_stay(layer, shift)):
+    if chain.shifts and (objection := layer.objection_to_shift(shift)):
         with np.errstate(all="ignore"):
             rest = replace(chain, scale=np.ones(()), shift=np.asarray(chain.shift / chain.scale))
-        if len(chain.nodes) == 1 or swamps(rest.shift, x, _LARGEST_PIXEL):
+        if len(chain.nodes) == 1 or swamps(rest.shift, x, LARGEST_PIXEL):
             return objection
         source, shift = rest.build(g), np.zeros(())
     weights = layer.weights()
@@ -97,20 +91,6 @@ def fold_into_layer_after(g: Builder, consumer: Node, x: Value) -> Outcome:
     result = source and layer.rebuild(g, source, weights * scale if chain.scales else None, bias)
     g.consume(*chain.nodes)
     return _OUT_OF_RANGE if result is None else g.replace(result)
-
-
-def _shift_must_stay(layer: Layer, shift: Array) -> Declined | None:
-    """Why a shift of the layer's input cannot go into its bias, if there is a reason."""
-    if not layer.sees_only_its_input:
-        return Declined("the shift would reach the layer's padding too")
-    terms = layer.weights() * shift
-    # Partial sums grow as a random walk does, or straight towards the total.
-    sums = np.maximum(np.sqrt(np.square(terms).sum(axis=(2, 3))), np.abs(terms.sum(axis=(2, 3))))
-    reads_pixels = rank(layer.x) == 4 and kind(layer.node) == "Conv" and layer.in_channels in (1, 3)
-    most = _LARGEST_PIXEL_SUM if reads_pixels and (shift <= 0).all() else _LARGEST_CANCELLING_SUM
-    if swamps(shift, layer.x, _LARGEST_PIXEL) or swamps(sums, layer.x, most):
-        return Declined("so large a shift would cost precision")
-    return None
 
 
 def _ends_a_norm(chain: Affine) -> bool:

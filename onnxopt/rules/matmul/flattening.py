@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -151,10 +152,12 @@ class _MatrixWriter:
 def _bias_after(product: Node) -> tuple[Node, Value] | None:
     """The Add or Sum that alone reads a linear layer on tokens, and its term that is the layer's bias."""
     layer = as_linear(product) if kind(product) == "MatMul" else None
-    # A tiny layer takes less time than calling the Reshapes does.
-    if layer is None or (rank(layer.x) or 0) < 3 or (size(layer.weight) or 0) < SMALL:
+    if layer is None or (rank(layer.x) or 0) < 3:
         return None
     rows = product.outputs[0]
+    # A tiny layer takes less time than calling the Reshapes does.
+    if max(size(layer.weight) or 0, math.prod(d for d in known_dims(rows) if isinstance(d, int))) < SMALL:
+        return None
     add = only_reader(rows)
     if add is None or kind(add) not in ("Add", "Sum") or not (_has_width(layer.x) and _works_row_by_row(add)):
         return None

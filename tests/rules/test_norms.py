@@ -1,0 +1,148 @@
+import numpy as np
+import pytest
+
+from tests.kit import batchnorm, check, weights
+
+ORT = {"target": "ort-cpu"}
+LENGTHS = ({"N": 1, "S": 4}, {"N": 3, "S": 2}, {"N": 2, "S": 0}, {"N": 0, "S": 3})
+CONSTANTS = {
+    "e": weights(6, 16) + 1,
+    **{f"{name}{i}": weights(16, 16, seed=seed + i) for name, seed in (("u", 0), ("d", 5)) for i in range(3)},
+    **{f"{name}{i}": weights(16, seed=seed + i) + 1 for name, seed in (("g", 0), ("b", 5)) for i in range(3)},
+    "c": weights(16, seed=9) + 2,
+    "two": 2.0,
+    "epsilon": 1e-5,
+}
+NORM = "n{i} = LayerNormalization(s{i}, g{i}, b{i})"
+SPELLED = """m{i} = ReduceMean<axes=[-1]>(s{i})  z{i} = Sub(s{i}, m{i})  q{i} = Pow(z{i}, two)
+    v{i} = ReduceMean<axes=[-1]>(q{i})  w{i} = Add(v{i}, epsilon)  r{i} = Sqrt(w{i})  o{i} = Div(z{i}, r{i})
+    p{i} = Mul(o{i}, g{i})  n{i} = Add(p{i}, b{i})"""
+BLOCK = "h{i} = MatMul(n{i}, u{i})  a{i} = Tanh(h{i})  f{i} = MatMul(a{i}, d{i})  s{j} = Add(s{i}, f{i})"
+
+
+def stream(start="t = MatMul(x, e)  s0 = Add(t, c)", *, norm=NORM, blocks=2, edit=("", ""), **parts):
+    """Blocks that read a stream through a norm and add to it, and a last norm and layer."""
+    body = " ".join(f"{norm} {BLOCK}".format(i=i, j=i + 1) for i in range(blocks))
+    text = f"""(float[N,S,{parts.pop("width", 6)}] x {parts.pop("inputs", "")}) => (float[?,?,16] y
+        {parts.pop("outputs", "")}) {{ {start} {body} {norm.format(i=blocks)} y = MatMul(n{blocks}, u2) }}"""
+    return check(text.replace(*edit), **{"options": ORT, "sizes": LENGTHS, **CONSTANTS, **parts})
+
+
+def centrings(after):
+    """How many norms or values still have their mean taken off in each run."""
+    return after.ops.count("LayerNormalization") + after.ops.count("Sub")
+
+
+@pytest.mark.parametrize(("norm", "opset"), [(NORM, 17), (SPELLED, 11), (NORM, 23)])
+def test_the_norms_of_a_stream_become_rms_norms(norm, opset):
+    after = stream(norm=norm, opset=opset, sizes=LENGTHS[:2])
+    assert centrings(after) == 0 and after.rules.count("fold_into_layers_after") == 3
+    assert after.ops.count("RMSNormalization" if opset == 23 else "Sqrt") == 3
+
+
+def test_what_no_layer_writes_is_centred_as_it_enters():
+    assert centrings(stream("s0 = Abs(x)", width=16)) == 1
+
+
+def test_a_stream_stays_if_centring_it_costs_what_it_saves():
+    after = stream(
+        "s0 = Abs(x)", width=16, blocks=1, edit=("MatMul(a0, d0)", "Abs(a0)"), declines="in each run"
+    )
+    assert after.ops.count("LayerNormalization") == 2
+
+
+def test_a_stream_goes_through_an_image_a_class_token_and_a_mask():
+    start = """turned = Transpose<perm=[0,2,1]>(x)  t = Conv<pads=[1,1]>(turned, kernel, c)
+        rows = Transpose<perm=[0,2,1]>(t)  masked = Mul(rows, mask)  s0 = Concat<axis=1>(token, masked)"""
+    constants = {"kernel": weights(16, 6, 3) + 0.1, "token": weights(2, 1, 16) + 1}
+    after = stream(start, inputs=", float[N,S,1] mask", sizes=[{"N": 2, "S": 3}], **constants)
+    assert centrings(after) == 0
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "t = MatMul(x, e)  s0 = Add(t, two)",
+        "t = MatMul(x, e)  k = Mul(t, t)  s0 = Add(k, c)",
+        "t = MatMul(x, e)  s0 = Div(two, t)",
+        "t = MatMul(x, e)  s0 = Pad(t, pads, two)",
+    ],
+    ids=["scalar", "product", "divisor", "padding"],
+)
+def test_an_op_that_is_not_linear_is_not_followed(start):
+    assert centrings(stream(start, pads=[0, 1, 0, 0, 0, 0], sizes=LENGTHS[:2], tolerance=1e-4)) == 1
+
+
+def test_a_value_that_is_needed_whole_keeps_its_mean():
+    assert centrings(stream(outputs=", float[N,S,16] s0")) == 1
+    assert centrings(stream(outputs=", float[N,S,16] s2")) == 3
+
+
+def test_shared_weights_are_not_centred():
+    assert centrings(stream(edit=("MatMul(a0, d0)", "MatMul(a0, u1)"))) == 1
+
+
+def test_a_norm_keeps_its_form_where_no_layer_takes_its_shift():
+    assert stream(outputs=", float[N,S,16] n1").ops.count("LayerNormalization") == 1
+
+
+def test_a_norm_without_a_scale_keeps_its_form():
+    assert stream(g1=np.ones(16, np.float32)).ops.count("LayerNormalization") == 1
+
+
+def test_two_norms_of_one_value_keep_their_form():
+    twin = "Tanh(h1)  twin = LayerNormalization(s1, g0)"
+    assert centrings(stream(edit=("Tanh(h1)", twin), outputs=", float[N,S,16] twin")) == 2
+
+
+def test_a_stream_may_be_measured():
+    after = stream(edit=("Tanh(h1)", "Tanh(h1)  size = Shape(s1)"), outputs=", int64[3] size")
+    assert centrings(after) == 0
+
+
+def test_a_portable_stream_keeps_its_norms():
+    assert stream(options={}).ops.count("LayerNormalization") == 3
+
+
+def affine_before(readers, *, outputs="float[?,?,16] y, float[?,?,16] z", **parts):
+    text = f"(float[N,4,16] x) => ({outputs}) {{ m = Mul(x, g0)  n = Add(m, b0)  {readers} }}"
+    constants = {"zero": [0], "one": [1], "four": [4], "pads": [0, 1, 0, 0, 0, 0]}
+    return check(text, options=ORT, **{**CONSTANTS, **constants, **parts})
+
+
+TWO_LAYERS = "y = MatMul(n, u0)  z = MatMul(n, u1)"
+
+
+def test_a_scale_and_a_shift_go_into_several_layers():
+    assert sorted(affine_before(TWO_LAYERS).ops) == ["Add", "Add", "MatMul", "MatMul"]
+
+
+def test_they_go_through_a_roll_of_the_tokens():
+    roll = "a = Slice(n, one, four, one)  b = Slice(n, zero, one, one)  r = Concat<axis=1>(a, b)"
+    assert "Mul" not in affine_before(f"{roll}  y = MatMul(r, u0)  z = MatMul(n, u1)").ops
+
+
+@pytest.mark.parametrize(
+    "readers",
+    [
+        "y = MatMul(n, u0)  z = Tanh(n)",
+        "r = Pad(n, pads)  y = MatMul(r, u0)  z = MatMul(n, u1)",
+        "r = Concat<axis=1>(n, x)  y = MatMul(r, u0)  z = MatMul(n, u1)",
+        "y = MatMul(n, u0)  z = Identity(n)",
+    ],
+    ids=["activation", "padding", "other tokens", "output"],
+)
+def test_they_stay_where_something_else_needs_them(readers):
+    assert "Mul" in affine_before(readers).ops
+
+
+def test_a_large_shift_stays():
+    affine_before(TWO_LAYERS, b0=np.full(16, 300, np.float32), declines="cost precision")
+
+
+def test_a_batchnorm_goes_into_convs_unless_one_pads():
+    text = """(float[N,4,5,5] x) => (float[?,?,?,?] y, float[?,?,?,?] z) {{
+        n = BatchNormalization(x, gamma, beta, mean, var)  y = Conv(n, a)  z = Conv<group=2, pads={}>(n, b) }}"""
+    parts = {"options": ORT, "a": weights(3, 4, 1, 1), "b": weights(4, 2, 3, 3), **batchnorm(4)}
+    check(text.format([0] * 4), becomes=["Conv", "Conv"], **parts)
+    check(text.format([1] * 4), declines="padding", **parts)
