@@ -50,7 +50,7 @@ ORDER = {
     "matmul": ("compose", "einsum", "flattening", "gemm", "packed", "pointwise", "scales"),
     "norms": ("affines", "centring"),
     "pruning": ("zeros",),
-    "quantized": ("pad", "redundant"),
+    "quantized": ("activations", "pad", "redundant"),
     "recognition": ("activations", "norms", "softmax"),
     "schedule": ("pieces", "strips"),
     "shapes": ("arithmetic", "targets"),

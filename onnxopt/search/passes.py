@@ -19,6 +19,10 @@ _PASSES = {
     "conv_1d_as_2d": 0.65,
     _SPREADING: 1.0,
 }
+# The choices that make Convs of Convs, so that int8 gains on top of what they gain.
+BEFORE_QUANTIZING = frozenset(
+    {"compose_convs", "merge_narrow_groups", "pad_channels", "pointwise_conv_before_resize"}
+)
 
 
 def passes(driver: Driver) -> Iterator[tuple[list[Rule], float]]:

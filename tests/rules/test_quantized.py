@@ -22,6 +22,9 @@ CONVS = pytest.mark.parametrize(
 )
 
 
+ON_THE_CPU = {"target": "ort-cpu"}
+
+
 def quantized(body, **parts):
     return check(f"(float[N,2,5,5] x) => (float[N,?,?,?] y) {{ {body} }}", **{**PARTS, **parts})
 
@@ -102,3 +105,29 @@ def test_units_and_weights_stay_quantized(target):
 def test_signed_tensor_does_not_gain_readers_for_onnxruntime(zero, count):
     body = f"q = {Q}(x, s, z)  d = {DQ}(q, s, z)  r = {Q}(d, s, z)  e = {DQ}(r, s, z)  y = Mul(d, e)"
     assert quantized(body, z=zero, options={"target": "ort-cpu"}).ops.count(Q) == count
+
+
+@pytest.mark.parametrize(
+    ("activation", "kernel"),
+    [
+        ("g = Sigmoid(d)  y = Mul(d, g)", "QuickGelu"),
+        ("m = Mul(d, root)  g = Sigmoid(m)  y = Mul(d, g)", "QuickGelu"),
+        ("m = Div(d, root)  e = Erf(m)  g = Add(e, one)  h = Mul(d, g)  y = Mul(h, half)", "Gelu"),
+    ],
+)
+def test_an_activation_of_dequantized_numbers_is_one_op(activation, kernel):
+    after = quantized(
+        f"q = {Q}(x, s, z)  d = {DQ}(q, s, z)  {activation}", root=2**0.5, one=1.0, options=ON_THE_CPU
+    )
+    assert [op.rpartition(".")[2] for op in after.ops] == [Q, DQ, kernel]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "g = Sigmoid(x)  y = Mul(x, g)",
+        f"q = {Q}(x, s, z)  d = {DQ}(q, s, z)  g = Sigmoid(d)  m = Mul(d, g)  y = Max(m, g)",
+    ],
+)
+def test_an_activation_of_floats_or_with_a_shared_gate_stays(body):
+    assert "Sigmoid" in quantized(body, options=ON_THE_CPU).ops

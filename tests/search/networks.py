@@ -21,6 +21,14 @@ def residual(opset=17):
     )  # fmt: skip
 
 
+def bottleneck():
+    return model(
+        """(float[N,96,6,6] x) => (float[N,96,H,W] y) { a = Conv(x, w, b) s = Sigmoid(a) p = Mul(a, s)
+            d = Conv<group=128, pads=[1,1,1,1]>(p, k) t = Softsign(d) y = Conv(t, v) }""",
+        w=weights(128, 96, 1, 1, scale=0.1), b=weights(128), k=weights(128, 1, 3, 3), v=weights(96, 128, 1, 1),
+    )  # fmt: skip
+
+
 def long_kernels(stride=1, seed=0, **constants):
     """Two Convs on which FFT convolution wins clearly."""
     text = f"""(float[1,64,2000] x) => (float[1,64,T] y) {{

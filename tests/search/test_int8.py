@@ -360,7 +360,7 @@ def test_an_old_opset_names_the_way_out():
         ("(float[96,T] x) => (float[T,96] y) { y = Gemm<transA=1>(x, w) }", {}, {}, "transposed"),
         ("(float[4,96] x) => (float[4,96] y) { y = Gemm(x, w, c) }", {"c": weights(4, 96)}, {}, "row to row"),
         ("(float[T,96] x) => (float[T,96] y) { l = Log(x) y = MatMul(l, w) }", {}, {}, "not finite"),
-        ("(float[N,8,T] x) => (float[N,8,U] y) { y = ConvTranspose(x, w) }", {"w": weights(8, 8, 3)}, {}, "no int8 kernel"),
+        ("(float[N,8,T] x) => (float[N,8,U] y) { y = ConvTranspose<group=2>(x, w) }", {"w": weights(8, 4, 3)}, {}, "no int8 kernel"),
     ],
 )  # fmt: skip
 def test_layers_that_stay_in_fp32_say_why(text, constants, options, words):

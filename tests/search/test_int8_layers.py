@@ -12,7 +12,7 @@ from onnxopt.search.int8.unit import Form
 from onnxopt.search.int8.weights import BlockWeights
 from tests import kit
 from tests.kit import model, run, weights
-from tests.search.networks import mlp, samples
+from tests.search.networks import bottleneck, mlp, samples
 from tests.search.test_int8 import DENSE_FORMS, forms, optimize, quantize, said, timer, unseen_error
 
 TABLE = weights(600, 96) * (1 + np.arange(96) % 3).astype(np.float32)
@@ -227,7 +227,7 @@ def test_the_real_timer_times_every_kind_of_unit(monkeypatch):
 
 def upsampler():
     return model(
-        "(float[N,256,T] x) => (float[N,128,U] y) { a = ConvTranspose(x, w) s = Softsign(a) y = ConvTranspose(s, v) }",
+        "(float[N,256,T] x) => (float[N,128,U] y) { a = ConvTranspose<dilations=[2]>(x, w) s = Softsign(a) y = ConvTranspose<dilations=[2]>(s, v) }",
         w=weights(256, 128, 5, scale=0.03), v=weights(128, 128, 5, scale=0.03),
     )  # fmt: skip
 
@@ -251,40 +251,6 @@ def test_storage_too_is_held_to_the_budget():
     assert "store_narrowly" not in quantize(upsampler(), max_error=1e-5).rules
 
 
-def bottleneck(activation="s = Sigmoid(a) p = Mul(a, s)", opset=17):
-    return model(
-        f"""(float[N,96,6,6] x) => (float[N,96,H,W] y) {{ a = Conv(x, w, b) {activation}
-            d = Conv<group=128, pads=[1,1,1,1]>(p, k) t = Softsign(d) y = Conv(t, v) }}""",
-        opset=opset, w=weights(128, 96, 1, 1, scale=0.1), b=weights(128), k=weights(128, 1, 3, 3), v=weights(96, 128, 1, 1),
-        half=0.5, twice=np.array([1, 1, 2, 2], np.float32),
-    )  # fmt: skip
-
-
-@pytest.mark.parametrize("form", [Form.PER_TENSOR, Form.SMOOTHED, Form.PER_TOKEN, Form.ROTATED])
-def test_wide_1x1_convs_run_as_dense_layers(only, form):
-    only(form)
-    after = quantize(before := bottleneck())
-    assert forms(after) == {"a": form.key, "d": "fp32", "y": form.key}
-    assert after.ops.count("MatMulIntegerToFloat") == 2 and 0 < unseen_error(before, after.proto) < 0.04
-
-
-def test_the_transposes_lie_next_to_the_fp32_convs(only):
-    only(Form.PER_TENSOR)
-    before = model(
-        """(float[N,96,6,6] x) => (float[N,96,6,6] y) { a = Conv(x, w) s = Sigmoid(a) p = Mul(a, s)
-            d = Conv<group=128, pads=[1,1,1,1]>(p, k) m = GlobalAveragePool(d) t = Mul(m, d) y = Conv(t, v) }""",
-        w=weights(128, 96, 1, 1, scale=0.1), k=weights(128, 1, 3, 3), v=weights(96, 128, 1, 1),
-    )  # fmt: skip
-    after = quantize(before)
-    conv, nodes = after.node("Conv"), after.proto.graph.node
-    assert [node.op_type for node in nodes if conv.input[0] in node.output] == ["Transpose"]
-    assert {node.op_type for node in nodes if conv.output[0] in node.input} == {
-        "GlobalAveragePool",
-        "Transpose",
-    }
-    assert 0 < unseen_error(before, after.proto) < 0.04
-
-
 def test_a_huge_layer_is_judged_by_the_timings_of_the_others(monkeypatch):
     monkeypatch.setattr(costs, "_MOST_TIMED_WEIGHTS", 96 * 128)
     before = model(
@@ -293,30 +259,6 @@ def test_a_huge_layer_is_judged_by_the_timings_of_the_others(monkeypatch):
     )  # fmt: skip
     layers = said(quantize(before, tune=60, timer=(counting := timer())), "int8 layer")
     assert counting.regions_timed == 1 and layers["y"].data["saved_ms"] > 2 * layers["a"].data["saved_ms"]
-
-
-@pytest.mark.parametrize(
-    "between",
-    [
-        "s = Sigmoid(a) p = Mul(a, s)",
-        "s = HardSigmoid<alpha=0.3, beta=-0.2>(a) p = Mul(a, s)",
-        "p = HardSwish(a)",
-        "h = HardSwish(a) m = Mul(h, half) p = Add(m, half)",
-        "p = LeakyRelu<alpha=0.2>(a)",
-        'p = Resize<mode="nearest">(a, "", twice)',
-        "l, r = Split<axis=1>(a) p = Concat<axis=1>(r, l)",
-    ],
-)
-@pytest.mark.parametrize("target", ["ort-cpu", "portable"])
-def test_a_region_goes_on_through(only, between, target):
-    only(Form.STATIC_THROUGHOUT)
-    after = quantize(before := bottleneck(between), max_error=0.2, target=target, only=["cleanup"])
-    made_by = {name: node.op_type for node in after.proto.graph.node for name in node.output}
-    moving = [
-        n for n in after.proto.graph.node if n.op_type in ("Sigmoid", "LeakyRelu", "Resize", "Split", "Add")
-    ]
-    assert moving and all(made_by[node.input[0]] == "DequantizeLinear" for node in moving)
-    assert not {"HardSigmoid", "HardSwish"} & set(after.ops) and 0 < unseen_error(before, after.proto) < 0.1
 
 
 @pytest.mark.parametrize("form", [Form.INT4_32, Form.INT4_64])

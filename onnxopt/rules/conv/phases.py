@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.phases import as_phases, cropped, interleaved
 from onnxopt.analysis.resize import repeat_factors, repeated
 from onnxopt.analysis.rounding import reorders
 from onnxopt.analysis.sizes import size_of
-from onnxopt.graph.nodes import first_input, kind, operand
-from onnxopt.graph.slicing import TO_THE_END
+from onnxopt.graph.nodes import first_input, kind
 from onnxopt.graph.values import Array, only_reader, static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 from onnxopt.rules.conv.common import (
@@ -68,8 +68,8 @@ def fold_pixels_into_channels(g: Builder, node: Node, variant: str) -> Outcome:
     )
     slack = geometry.before[axis] + geometry.after[axis] - taps + stride
     length = g.op("Div", g.op("Add", size_of(g, conv.x, [axis]), [slack]), [stride])
-    cropped = g.op("Slice", wide, starts=[0], ends=length, axes=[axis - 1])
-    return conv.replace(g, channels_first(g, cropped, conv.axes), note=variant)
+    exact = g.op("Slice", wide, starts=[0], ends=length, axes=[axis - 1])
+    return conv.replace(g, channels_first(g, exact, conv.axes), note=variant)
 
 
 def _shifted_copies(g: Builder, weights: Array, axis: int, shifts: Array) -> Value:
@@ -86,29 +86,11 @@ def _shifted_copies(g: Builder, weights: Array, axis: int, shifts: Array) -> Val
 @rule(op("ConvTranspose", name="node"), stage=Stage.CHOICE)
 def transposed_as_conv(g: Builder, node: Node) -> Outcome:
     """ConvTranspose(x, stride=s) = the s phases of a Conv with a kernel s times shorter, interleaved."""
-    conv = as_convolution(node)
-    if conv is None or conv.axes > 2 or max(conv.window.dilations) > 1 or operand(node, "output_shape"):
+    conv, phases = as_convolution(node), as_phases(node)
+    if conv is None or phases is None:
         return None
-    geometry, extra = conv.window, operand(node, "output_padding") or [0] * conv.axes
-    ends = [k + more - pad for k, more, pad in zip(geometry.kernel, extra, geometry.after, strict=True)]
-    taps = [
-        math.ceil(max(k, end) / s) for k, end, s in zip(geometry.kernel, ends, geometry.strides, strict=True)
-    ]
-    full = np.multiply(taps, geometry.strides)
-    weights = np.pad(conv.weights(), [(0, 0), (0, 0), *((0, more) for more in full - geometry.kernel)])
-    # Along each axis, tap t·s + p is tap t of phase p, and a Conv meets the taps in reverse.
-    split = weights.reshape(*weights.shape[:2], *np.stack([taps, geometry.strides], axis=1).flat)
-    tap_axes = tuple(range(2, split.ndim, 2))
-    phases = np.flip(split, tap_axes).transpose(*range(3, split.ndim, 2), 0, 1, *tap_axes)
-    wide = _phased(
-        g,
-        conv,
-        conv.x,
-        phases.reshape(-1, weights.shape[1], *taps),
-        geometry.strides,
-        pads=[count - 1 for count in taps] * 2,
-    )
-    return conv.replace(g, channels_first(g, _cropped(g, wide, geometry.before, full - ends), conv.axes))
+    wide = _phased(g, conv, conv.x, phases.weights(conv.weights()), phases.counts, pads=phases.window.pads)
+    return conv.replace(g, channels_first(g, cropped(g, wide, phases.before, phases.after), conv.axes))
 
 
 @rule(op("Conv", op({"Resize", "Concat"}), name="node"), stage=Stage.CHOICE)
@@ -131,7 +113,7 @@ def conv_before_resize(g: Builder, node: Node) -> Outcome:
     weights, pads, crop = _halved(conv.weights()[:, is_small], conv)
     is_whole = bool(is_small.all())
     wide = _phased(g, conv, small, weights, (2, 2), finish=is_whole, pads=pads)
-    result = channels_first(g, _cropped(g, wide, *crop), 2)
+    result = channels_first(g, cropped(g, wide, *crop), 2)
     if not is_whole:
         rest = _concat(g, [part for part in parts if part not in resizes])
         own = g.op("Conv", rest, conv.weights()[:, ~is_small], conv.bias(), like=node)
@@ -192,17 +174,4 @@ def _phased(
     bias, channels = conv.bias() if finish else None, conv.layer.out_channels
     wide = g.op("Conv", x, weights, None if bias is None else np.tile(bias, math.prod(phases)), **settings)
     wide = conv.activate(g, wide) if finish else wide
-    image = channels_last(g, wide, conv.axes)
-    size = size_of(g, image, range(conv.axes + 1))
-    if conv.axes == 2 and phases[0] > 1:
-        split = g.op("Reshape", image, [0, 0, 0, phases[0], phases[1] * channels])
-        image = g.op("Transpose", split, perm=[0, 1, 3, 2, 4])
-    return g.op("Reshape", image, g.op("Concat", g.op("Mul", size, [1, *phases]), [channels], axis=0))
-
-
-def _cropped(g: Builder, image: Value, before: Sequence[int], after: Sequence[int] | Array) -> Value:
-    """A channels-last image without so many pixels before and after, along each spatial axis."""
-    if not any(before) and not any(after):
-        return image
-    ends = [-int(count) or TO_THE_END for count in after]
-    return g.op("Slice", image, starts=list(before), ends=ends, axes=range(1, len(ends) + 1))
+    return interleaved(g, channels_last(g, wide, conv.axes), phases, channels)

@@ -18,7 +18,7 @@ from onnxopt.search.choices.search import ChoiceSearch
 from onnxopt.search.deadline import Deadline
 from onnxopt.search.guard import branching
 from onnxopt.search.guard.envelope import Guard
-from onnxopt.search.passes import apply_choices, fuse, has_sites
+from onnxopt.search.passes import BEFORE_QUANTIZING, apply_choices, fuse, has_sites
 from onnxopt.search.plan import Decision, Plan, chosen_variants
 from onnxopt.search.variants import VariantBuilder
 
@@ -68,6 +68,13 @@ class Tuner:
                 self.seconds = deadline.clock() - deadline.start
                 job.progress("Rewriting")
         return self.decisions
+
+    def choose_before_quantizing(self, driver: Driver) -> None:
+        """Apply the choices whose Convs can be quantized in their turn. `choose` applies the others later."""
+        decisions = self.decide(driver, self.deadline.next(TUNER_SHARE))
+        guarded = () if self._guard is None else self._guard.choices
+        early = [each for each in decisions if each.rule in BEFORE_QUANTIZING and each.id not in guarded]
+        apply_choices(driver, chosen_variants(early))
 
     def choose(self, driver: Driver) -> Choices:
         """Apply the choices that fit the driver's model."""

@@ -6,11 +6,12 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from onnxopt.analysis.layer import as_layer
 from onnxopt.check.reference import Verdict
 from onnxopt.errors import BadInput
 from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import given_inputs
+from onnxopt.graph.nodes import given_inputs, kind
 from onnxopt.graph.values import name_of
 from onnxopt.inputs.samples import HOW_TO_SAVE
 from onnxopt.job import Job
@@ -20,12 +21,12 @@ from onnxopt.rewrite.journal import Finding
 from onnxopt.runtime.process import RunFailed
 from onnxopt.search.choices.tuner import TUNER_SHARE, Tuner
 from onnxopt.search.converter import Converter, over_budget
-from onnxopt.search.int8.conv import Conv
 from onnxopt.search.int8.findings import describe, headline, on_measures, on_storage, on_unreached, withdrawn
 from onnxopt.search.int8.judge import RELATIVE, Judge
 from onnxopt.search.int8.metrics import load_metric
 from onnxopt.search.int8.params import PER_CHANNEL_OPSET
 from onnxopt.search.int8.quantizable import Quantizable, carried_out, find_quantizable
+from onnxopt.search.int8.regions import CONVS
 from onnxopt.search.int8.search import Int8Search, Point
 from onnxopt.search.int8.split import SampleSplit
 from onnxopt.search.int8.storage import Storage, choose_storage, narrowest_fit, storage_rule
@@ -84,6 +85,10 @@ class Int8(Converter):
             driver.run_rules([widen_weights])
             driver.run_rules([widen])
             driver.run(*filter(self.job.options.target_spec.runs, (Stage.SIMPLIFY, Stage.RUNTIME)))
+        # A Conv in int8 must beat its tuned form, so those choices come first. Others suit the result better
+        # if they are made for it.
+        if any(kind(node) in CONVS and as_layer(node) for node in driver.model.nodes()):
+            self._tuner.choose_before_quantizing(driver)
         if (history := _history(driver)) is None:
             return Plan(int8={})
         if history not in self._outcomes:
@@ -122,16 +127,13 @@ class Int8(Converter):
         variants = VariantBuilder(job, driver)
         found = find_quantizable(job, variants.copy(), variants.file, split, keep)
         self._unmeasured |= {name_of(value) for node in found.unreached for value in given_inputs(node)}
-        # A Conv in int8 must beat its tuned form, so those choices come first. Others suit the result better
-        # if they are made for it.
-        if any(isinstance(unit, Conv) for unit in found.units):
-            self._tuner.decide(driver, deadline.next(TUNER_SHARE))
-        elif self._tuner.decisions is None:
+        if self._tuner.decisions is None:
             deadline = deadline.first(1 - TUNER_SHARE)
         fit_storage = functools.partial(
             narrowest_fit, job, judge=self._judge, kept={*keep, *self._unmeasured}
         )
-        choices = self._tuner.decisions or []
+        made = {rewrite.id for rewrite in driver.journal.rewrites}
+        choices = [each for each in self._tuner.decisions or () if each.id not in made]
         search = Int8Search(job, variants, found, split, self._judge, choices, deadline, fit_storage)
         best = search.best() if self._stored is None else self._replay(self._stored, found, search)
         self._admits_storage = best is not None and best.admits_storage

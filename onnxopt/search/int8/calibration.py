@@ -9,6 +9,7 @@ import numpy as np
 from onnx_ir import Value
 
 from onnxopt.analysis.layer import Layer
+from onnxopt.analysis.phases import as_phases
 from onnxopt.analysis.work import Shape
 from onnxopt.check.compare import SENTINEL
 from onnxopt.graph.io.source import Source
@@ -154,6 +155,8 @@ def _shape(data: Array) -> Shape | None:
 
 def _geometry(conv: Layer) -> Window:
     """The Conv's window. Padding that depends on the size is left out, as few windows lie at the border."""
+    if (phases := as_phases(conv.node)) is not None:
+        return phases.window
     kernel = conv.stored_shape[2:]
     ones, zeros = (1,) * len(kernel), (0,) * len(kernel)
     return window(conv.node) or Window(kernel, ones, ones, zeros, zeros)

@@ -9,9 +9,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
+import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import Affine, as_affine, narrowed
 from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.ops import ELEMENTWISE
 from onnxopt.graph.values import dims, is_constant, is_pinned, only_reader, rank, readers, size, static_dim
@@ -48,19 +51,38 @@ def leaving(g: Builder, conv: Node, y: Value, spatial: int) -> dict[Value, Value
     result = conv.outputs[0]
     copies = {result: y}
     for node in _tail(result):
-        inputs = (None if value is None else copies.get(value, value) for value in node.inputs)
         result = node.outputs[0]
-        copies[result] = g.op(kind(node), *inputs, like=node)
+        if (affine := _along_channels(node)) is not None:
+            built = replace(affine, x=copies[affine.x]).build(g)
+            assert built is not None
+            copies[result] = built
+        else:
+            inputs = (None if value is None else copies.get(value, value) for value in node.inputs)
+            copies[result] = g.op(kind(node), *inputs, like=node)
     return {result: to_first(g, copies[result], spatial)}
 
 
+def _along_channels(node: Node) -> Affine | None:
+    """A scale and shift for each channel, such as a BatchNormalization, as it is with the channels last."""
+    if (affine := as_affine(node)) is None or (count := static_dim(affine.x, 1)) is None:
+        return None
+    vectors = affine.along(1 - (rank(affine.x) or 0), count)
+    if vectors is None or any(narrowed(vector, affine.x) is None for vector in vectors):
+        return None
+    scale, shift = (vector[0] if (vector == vector[0]).all() else vector for vector in vectors)
+    return Affine(affine.x, np.asarray(scale), np.asarray(shift))
+
+
 def _tail(result: Value) -> list[Node]:
-    """The most elementwise nodes that work on the value and on scalars alone, and give a single result."""
+    """The most elementwise nodes that work on the value and on constants alone, and give a single result."""
     values, nodes, sealed = [result], list[Node](), 0
 
     def is_ready(node: Node) -> bool:
-        is_local = kind(node) in ELEMENTWISE and node.graph is result.graph and node not in nodes
-        return is_local and all(
+        if node.graph is not result.graph or node in nodes:
+            return False
+        if (affine := _along_channels(node)) is not None:
+            return affine.x in values
+        return kind(node) in ELEMENTWISE and all(
             v in values or (is_constant(v) and rank(v) in (0, 1) and size(v) == 1) for v in given_inputs(node)
         )
 

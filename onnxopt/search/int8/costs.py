@@ -51,6 +51,8 @@ _FEW_ROWS, _BLOCKWISE_SHARE = 4, 0.4
 _MOST_TIMED_WEIGHTS = 2**24
 # What a change of layout alone costs, as a share of one that also quantizes.
 _LAYOUT_SHARE = 0.4
+# The kernels that take data into a static region, or out of it.
+_AT_EDGES = frozenset({"DequantizeLinear", "Mul", "QuantizeLinear", "Transpose"})
 
 
 @dataclass(frozen=True)
@@ -213,7 +215,8 @@ def _time_conv(timer: Timer, driver: Driver, unit: Conv) -> tuple[dict[Form, flo
     """What each form saves but for its edges, and what it costs to take an element into a static region."""
     dense = [form for form in unit.forms if not form.is_static]
     fp32, static, *others = map(timer.profile, _entrants(driver, unit, [Form.STATIC, *dense]))
-    before, after = (sum(n.milliseconds for n in nodes if n.op.endswith("Conv")) for nodes in (fp32, static))
+    before = sum(node.milliseconds for node in fp32 if "Conv" in node.op)
+    after = sum(node.milliseconds for node in static if node.op not in _AT_EDGES)
     gains = {form: before - after for form in unit.forms if form.is_static}
     for form, nodes in zip(dense, others, strict=True):
         gains[form] = before - sum(node.milliseconds for node in nodes if node.op != "Transpose")

@@ -12,14 +12,15 @@ from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.partition import Partition
 from onnxopt.options import Options
 from onnxopt.search.int8.calibration import ActivationStats, Calibration
-from onnxopt.search.int8.conv import Conv, StaticConv
+from onnxopt.search.int8.conv import Conv
 from onnxopt.search.int8.dense import Dense, Siblings
 from onnxopt.search.int8.encodings import find_encodings
 from onnxopt.search.int8.linear import Linear, as_linear
 from onnxopt.search.int8.params import PER_CHANNEL_OPSET, Encoding
 from onnxopt.search.int8.prequantized import Prequantized, computes_in_floats
 from onnxopt.search.int8.recurrent import Lstm, is_lstm
-from onnxopt.search.int8.regions import RegionOp, Regions, active_ops
+from onnxopt.search.int8.regions import CONVS, RegionOp, Regions, active_ops
+from onnxopt.search.int8.static import Kernel, StaticConv, StaticWeights
 from onnxopt.search.int8.table import Table, find_tie
 from onnxopt.search.int8.unit import INT4_BLOCKS, Form, Unit
 
@@ -39,7 +40,7 @@ class StaticScheme:
 
 def watched_values(node: Node) -> list[Value]:
     """The values whose last axis calibration has to observe for this layer. The last shows whether it ran."""
-    if kind(node) == "Conv":
+    if kind(node) in CONVS:
         return []
     x, result = first_input(node), next(value for value in node.outputs if value.name)
     if kind(node) == "Gather":
@@ -52,12 +53,13 @@ class UnitMaker:
 
     def __init__(self, options: Options, opset: int, calibration: Calibration, headroom: float) -> None:
         self._calibration, self._stats, self._headroom = calibration, calibration.activations, headroom
+        self._kernels = {layer.node: Kernel(layer, own) for layer, own in calibration.patches.items()}
         self._is_native = options.target_spec.allows_runtime_ops
         self._per_channel = self._is_native or opset >= PER_CHANNEL_OPSET
         self._int4 = list(INT4_BLOCKS) if options.precision_spec.has_int4 else []
 
     def has_run(self, node: Node) -> bool:
-        key = (RegionOp.at(node).result, 1) if kind(node) == "Conv" else (watched_values(node)[-1], -1)
+        key = (RegionOp.at(node).result, 1) if kind(node) in CONVS else (watched_values(node)[-1], -1)
         return self._stats[key].count > 0
 
     def _input(self, node: Node) -> ActivationStats:
@@ -72,28 +74,51 @@ class UnitMaker:
             usable = [each for each in candidates if all(self._stats[v, 1].is_usable for v in each.values)]
             active = active_ops(usable, {each.node for each in usable if each.is_conv})
             if all(len(active) > len(other.regions.ops) for other in found.values()):
-                found[form] = StaticScheme(
-                    Regions(active), find_encodings(active, self._calibration, self._headroom)
-                )
+                kernels = {each.node: self._kernels[each.node] for each in active if each.is_conv}
+                encodings = find_encodings(active, kernels, self._calibration, self._headroom)
+                found[form] = StaticScheme(Regions(active), encodings)
         return found
 
-    def convs(self, layers: Sequence[Layer], schemes: Mapping[Form, StaticScheme]) -> Iterable[Unit]:
-        usable = {each.node for each in schemes[Form.STATIC].regions.ops}
-        for layer in (layer for layer in layers if layer.node in usable):
-            static = {
-                form: StaticConv(layer, self._calibration, scheme.encodings, self._per_channel)
-                for form, scheme in schemes.items()
-            }
-            linear, dense = as_linear(layer.node), None
+    def convs(self, schemes: Mapping[Form, StaticScheme]) -> Iterable[Unit]:
+        """A unit for each Conv of the schemes. Those that read one weight round it together."""
+        kernels = [self._kernels[each.node] for each in schemes[Form.STATIC].regions.ops if each.is_conv]
+        sharing: dict[object, list[Kernel]] = {}
+        for kernel in kernels:
+            layer = kernel.layer
+            sharing.setdefault((layer.weight, kind(layer.node), layer.groups, kernel.phases), []).append(
+                kernel
+            )
+        units: dict[Kernel, Unit] = {}
+        for group in sharing.values():
+            static = {form: self._static(group, scheme) for form, scheme in schemes.items()}
+            dense = self._pointwise([kernel.layer for kernel in group])
+            for at, kernel in enumerate(group):
+                own = {form: (convs[at], weights) for form, (convs, weights) in static.items()}
+                units[kernel] = Conv(kernel.layer, self._calibration, own, dense.get(kernel.layer.node))
+        return [units[kernel] for kernel in kernels]
+
+    def _static(
+        self, group: Sequence[Kernel], scheme: StaticScheme
+    ) -> tuple[list[StaticConv], StaticWeights]:
+        convs = [
+            StaticConv(kernel, *(scheme.encodings[value] for value in RegionOp.at(kernel.layer.node).values))
+            for kernel in group
+        ]
+        return convs, StaticWeights(convs, self._per_channel)
+
+    def _pointwise(self, layers: Sequence[Layer]) -> dict[Node, Dense]:
+        """The wide 1x1 Convs among those of one weight, as dense layers: one for each size of input."""
+        by_size: dict[object, list[Siblings]] = {}
+        for layer in layers:
+            linear, seen = as_linear(layer.node), self._stats[layer.x, 1]
             if self._is_native and linear is not None and layer.in_channels >= _LEAST_POINTWISE_CHANNELS:
-                dense = Dense(
-                    [Siblings([linear], self._stats[layer.x, 1])], _POINTWISE_FORMS, self._headroom, True
-                )
-            yield Conv(layer, self._calibration, static, dense)
+                by_size.setdefault(seen.timed_shape, []).append(Siblings([linear], seen))
+        units = (Dense(siblings, _POINTWISE_FORMS, self._headroom, True) for siblings in by_size.values())
+        return {node: unit for unit in units for node in unit.nodes}
 
     def dense_and_tables(self, nodes: Sequence[Node]) -> Iterable[Unit]:
         tables = self._tables(nodes)
-        layers = [layer for node in nodes if kind(node) != "Conv" and (layer := as_linear(node))]
+        layers = [layer for node in nodes if kind(node) not in CONVS and (layer := as_linear(node))]
         # Beside 4-bit weights, the other 8-bit forms would add error for little gain.
         native = [Form.BLOCKS, *self._int4] if self._int4 else _DENSE_FORMS
         forms = native if self._is_native else [Form.STATIC]

@@ -38,6 +38,10 @@ class QuantParams:
     def operands(self) -> tuple[Array, Array]:
         return np.array(self.scale, np.float32), np.array(self.zero, np.uint8)
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return -self.zero * self.scale, (255 - self.zero) * self.scale
+
     def snap(self, data: Array) -> Array:
         """The data after it has been quantized and dequantized."""
         return np.asarray(np.clip(np.rint(data / self.scale), -self.zero, 255 - self.zero) * self.scale)
@@ -57,6 +61,8 @@ class Encoding:
     divisors: Array = field(default_factory=lambda: np.ones(1, np.float32))
     # The number of axes after that of the channels.
     spatial: int = 0
+    # Its readers cannot tell the values below this apart, so the range need not hold them.
+    floor: float = -np.inf
 
     def encode(self, g: Builder, x: Value) -> Value:
         """The integers of x. Those that it was decoded from, or that another reader has made, serve again."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.layer import as_layer
+from onnxopt.analysis.phases import as_phases
 from onnxopt.graph.io.source import Source
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import first_input, input_at, kind, operand
@@ -21,13 +22,13 @@ from onnxopt.rewrite import ANY_OP, Builder, Outcome, Rule, Stage, op
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.journal import Journal
 from onnxopt.search.int8.calibration import calibrate
-from onnxopt.search.int8.conv import quantize_passthrough
 from onnxopt.search.int8.grouping import StaticScheme, UnitMaker, watched_values
 from onnxopt.search.int8.linear import as_linear
 from onnxopt.search.int8.params import Encoding
+from onnxopt.search.int8.passthrough import quantize_passthrough
 from onnxopt.search.int8.prequantized import computes_in_floats
 from onnxopt.search.int8.recurrent import is_lstm
-from onnxopt.search.int8.regions import RegionOp, active_ops, find_region_ops
+from onnxopt.search.int8.regions import CONVS, RegionOp, active_ops, find_region_ops
 from onnxopt.search.int8.split import SampleSplit
 from onnxopt.search.int8.table import is_lookup
 from onnxopt.search.int8.unit import Assignment, Form, ModelCopy, Unit, forms_by_layer, holders
@@ -79,7 +80,7 @@ class Quantizable:
             if node in passthrough_ops:
                 passing, encodings = passthrough_ops[node]
                 *inputs, output = (encodings[value] for value in passing.values)
-                return g.replace_values(quantize_passthrough(g, node, inputs, output))
+                return g.replace_values(quantize_passthrough(g, copy, node, inputs, output))
             if node not in groups:
                 return None
             unit, group = groups[node]
@@ -109,7 +110,7 @@ def find_quantizable(
         if (reason := "it is named by --keep-fp32" if node.name in keep else _obstacle(node, options))
     }
     candidates = [node for node in layers if node.name not in excluded]
-    convs = [layer for node in candidates if kind(node) == "Conv" and (layer := as_layer(node))]
+    convs = [layer for node in candidates if kind(node) in CONVS and (layer := as_layer(node))]
     region_nodes = [node for node in model.nodes() if node.name not in keep]
     ops = {
         form: find_region_ops(region_nodes, {conv.node for conv in convs}, form)
@@ -122,7 +123,7 @@ def find_quantizable(
 
     maker = UnitMaker(options, model.opset, calibration, split.headroom)
     schemes = maker.schemes(ops)
-    units = [*maker.convs(convs, schemes), *maker.dense_and_tables(candidates), *maker.others(candidates)]
+    units = [*maker.convs(schemes), *maker.dense_and_tables(candidates), *maker.others(candidates)]
     covered = {node for unit in units for node in unit.nodes}
     unreached = [node for node in candidates if node.graph is not model.graph and not maker.has_run(node)]
     unfit = "on the samples its activations are empty, one-dimensional or not finite"
@@ -149,7 +150,11 @@ def _obstacle(node: Node, options: Options) -> str | None:
         return "it is not float32"
     if kind(node) == "Gather":
         return "the table is an output, or kept" if is_pinned(first_input(node)) else None
-    if kind(node) in ("ConvTranspose", "GRU", "RNN"):
+    if kind(node) == "ConvTranspose" and not options.target_spec.allows_runtime_ops:
+        return "ConvTranspose has no portable int8 form"
+    if kind(node) == "ConvTranspose" and as_phases(node) is None:
+        return "ConvTranspose has no int8 kernel with groups, dilations, three axes or implicit padding"
+    if kind(node) in ("GRU", "RNN"):
         return f"{kind(node)} has no int8 kernel"
     if kind(node) == "LSTM":
         if not options.target_spec.allows_runtime_ops:

@@ -10,21 +10,25 @@ from typing import NamedTuple
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.activations import GATES, as_gated
 from onnxopt.analysis.affine import as_affine
 from onnxopt.analysis.clamp import as_clamp
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.partition import Partition
-from onnxopt.graph.values import FLOAT, dims, is_pinned, only_reader, readers
+from onnxopt.graph.values import FLOAT, broadcasts_into, dims, is_constant, is_pinned, only_reader, readers
 from onnxopt.search.int8.unit import Form
 
+CONVS = frozenset({"Conv", "ConvTranspose"})
 # Their results are elements of their input, and so stay on its scale and zero point.
 SAME_PARAMS = frozenset({"MaxPool", "Reshape", "Resize", "Split", "Squeeze", "Transpose", "Unsqueeze"})
 _COMBINING = frozenset({"Add", "Concat", "Mul"})
 # They can run on integers, so a region need not end at them.
-_PASSTHROUGH = SAME_PARAMS | _COMBINING | {"AveragePool", "GlobalAveragePool"}
-_ACTIVATIONS = frozenset({"HardSwish", "LeakyRelu", "Sigmoid"})
-# The channels cannot be equalized through most of these, so a region with them is faster but less accurate.
-_ONLY_THROUGHOUT = _ACTIVATIONS | {"Mul", "Resize", "Split"}
+_PASSTHROUGH = SAME_PARAMS | _COMBINING | {"AveragePool", "GlobalAveragePool", "LeakyRelu", "PRelu"}
+_ACTIVATIONS = frozenset({"Gelu", "HardSwish", "Sigmoid", "com.microsoft.Gelu", "com.microsoft.QuickGelu"})
+# The channels cannot be equalized through these, so a region with them is faster but less accurate.
+_ONLY_THROUGHOUT = _ACTIVATIONS | {"Mul", "Split"}
+# Below these, x · gate(x) is within 0.003 of zero.
+_SILU_FLOOR, _GELU_FLOOR = -8.0, -3.5
 
 
 class Line(NamedTuple):
@@ -46,28 +50,59 @@ def as_line(node: Node) -> Line | None:
     return line if line is not None and line.slope > 0 and line.x.dtype == FLOAT else None
 
 
+def hard_gate(node: Node) -> Line | None:
+    """The line in x · clip(line, 0, 1), for a HardSwish or for the HardSigmoid of a spelled-out one."""
+    if kind(node) == "HardSwish":
+        return Line(first_input(node), 1 / 6, 0.5)
+    product = only_reader(node.outputs[0]) if kind(node) == "HardSigmoid" else None
+    is_gate = product is not None and kind(product) == "Mul" and first_input(node) in product.inputs
+    return as_line(node) if is_gate else None
+
+
 @dataclass(frozen=True, eq=False)
 class RegionOp:
     """A Conv or a passthrough op, with the Relu or Clip after it, which quantization does for nothing.
 
-    A Split has one for each of its results.
+    A spelled-out activation function is one op, at the node of its gate. A Split has one for each result.
     """
 
     node: Node
     inputs: tuple[Value, ...]
     result: Value
-    ceiling: float
+    # The node with the rest of its activation function, in order.
+    nodes: Sequence[Node]
+    # The bounds that the range of the result's integers has to enforce.
+    low: float = -math.inf
+    high: float = math.inf
+    # The op gives the same for any input below this.
+    floor: float = -math.inf
 
     @classmethod
     def at(cls, node: Node, output: int = 0) -> RegionOp:
+        if (activation := cls._activation(node)) is not None:
+            return activation
         inputs = tuple(given_inputs(node)) if kind(node) in _COMBINING else (first_input(node),)
         if (line := as_line(node)) is not None:
             inputs = (line.x,)
-        ceiling = 1.0 if kind(node) == "HardSigmoid" else math.inf
+        low, high = (0.0, 1.0) if kind(node) == "HardSigmoid" else (-math.inf, math.inf)
         reader = None if kind(node) in SAME_PARAMS else only_reader(node.outputs[0])
         if reader is not None and (clamp := as_clamp(reader)) is not None and clamp.low == 0 < clamp.high:
-            return cls(node, inputs, reader.outputs[0], min(clamp.high, ceiling))
-        return cls(node, inputs, node.outputs[output], ceiling)
+            return cls(node, inputs, reader.outputs[0], [node], 0.0, min(clamp.high, high))
+        return cls(node, inputs, node.outputs[output], [node], low, high)
+
+    @classmethod
+    def _activation(cls, node: Node) -> RegionOp | None:
+        """The op of x · gate(x), however it is spelled."""
+        if (line := hard_gate(node)) is not None:
+            nodes = [node] if kind(node) == "HardSwish" else [node, *readers(node.outputs[0])]
+            return cls(node, (line.x,), nodes[-1].outputs[0], nodes, floor=-line.shift / line.slope)
+        if kind(node) in ("Gelu", "com.microsoft.Gelu"):
+            return cls(node, (first_input(node),), node.outputs[0], [node], floor=_GELU_FLOOR)
+        gated = as_gated(node) if kind(node) in GATES else None
+        if gated is None or not gated.is_sealed or (kind(node) == "Sigmoid" and gated.slope <= 0):
+            return None
+        floor = _SILU_FLOOR / gated.slope if kind(node) == "Sigmoid" else _GELU_FLOOR
+        return cls(node, (gated.x,), gated.result, gated.nodes, floor=floor)
 
     @property
     def values(self) -> tuple[Value, ...]:
@@ -75,7 +110,7 @@ class RegionOp:
 
     @property
     def is_conv(self) -> bool:
-        return self.node.op_type == "Conv"
+        return self.node.op_type in CONVS
 
 
 @dataclass(frozen=True)
@@ -100,15 +135,18 @@ def find_region_ops(nodes: Iterable[Node], convs: Collection[Node], form: Form) 
 
 def _passes_integers(node: Node, form: Form) -> bool:
     op = kind(node)
-    if as_line(node) is not None:
+    if any(value.dtype != FLOAT for value in node.outputs):
+        return False
+    if as_line(node) is not None or (op in GATES and len(RegionOp.at(node).nodes) > 1):
         return form is Form.STATIC_THROUGHOUT
     if op not in _PASSTHROUGH | _ACTIVATIONS or (op in _ONLY_THROUGHOUT and form is Form.STATIC):
-        return False
-    if any(value.dtype != FLOAT for value in node.outputs):
         return False
     if op == "Resize":
         fills = operand(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
         return operand(node, "mode") == "nearest" and not fills
+    if op == "PRelu":
+        x, slope = given_inputs(node)
+        return is_constant(slope) and broadcasts_into(dims(slope) or (), dims(x))
     return True
 
 
@@ -139,7 +177,7 @@ class Regions:
 
     def of(self, convs: Collection[Node]) -> list[Region]:
         active = active_ops(self.ops, convs)
-        nodes = {op.node for op in active}
+        nodes = {node for op in active for node in op.nodes}
         return [Region(ops, self._edges(ops, nodes)) for ops in connected(active)]
 
     def _edges(self, ops: Sequence[RegionOp], active: set[Node]) -> list[Value]:
