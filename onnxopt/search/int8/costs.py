@@ -42,6 +42,7 @@ _PASSES = {
     Form.PER_TOKEN: 1.5,
     Form.ROTATED: 2.5,
     Form.ROTATED_PER_TOKEN: 3.25,
+    Form.ROTATED_BLOCKS: 2.5,
     Form.STATIC: 0.75,
 }
 # Up to this many rows, reading the weights takes the time. With more, a block-wise kernel saves only a share

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from onnx_ir import Node, Value
@@ -37,9 +38,8 @@ from onnxopt.search.int8.unit import (
 )
 from onnxopt.search.int8.weights import BlockWeights, ChannelWeights, block_size
 
-_UNSMOOTHED = (Form.PER_TENSOR, Form.BLOCKS)
 _STRENGTHS = (0.3, 0.5, 0.75)
-# Fitted to fewer rows, as in one step of decoding, a smoothing would only flatter its own estimate.
+# Fewer rows, as in some steps of decoding, show neither the peaks nor the correlations of the channels.
 _LEAST_ROWS = 16
 # Smoothing may cost a pass over the data. Where it is optional, it must cut the noise to this share.
 _WORTH_A_PASS = 0.8
@@ -47,6 +47,11 @@ _TINY = 1e-12
 
 # A layer's weights, and what they add to its bias.
 _Numbers: TypeAlias = tuple[ChannelWeights | BlockWeights, Array]
+
+
+class _Fit(NamedTuple):
+    noise: float
+    smoothing: Smoothing
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,9 @@ class Dense(Unit):
         # A few rows cannot show the outliers that hurt the coarser forms, and on so few those are no faster.
         if Form.BLOCKS in forms and not self._has_rows:
             self.forms = [form for form in self.forms if form.is_blockwise or form is Form.ROTATED_PER_TOKEN]
+        # On many tokens, it is little more accurate than a scale per token, and much slower.
+        if math.prod(self._seen.timed_shape[:-1]) >= _LEAST_ROWS:
+            self.forms = [form for form in self.forms if form is not Form.ROTATED_BLOCKS]
         self._describe()
 
     def _describe(self) -> None:
@@ -123,57 +131,74 @@ class Dense(Unit):
         return super().timing_key, kind(x.producer()), len(readers(x))
 
     def noise(self, form: Form) -> float:
-        return self._fitted(form)[0]
+        return self._fitted(form).noise
 
-    def _fit(self, form: Form) -> tuple[float, Smoothing]:
+    def _fit(self, form: Form) -> _Fit:
         """The best smoothing, and the noise that it leaves."""
 
-        def best(tried: Iterable[Smoothing]) -> tuple[float, Smoothing]:
-            return min(((self._estimate(form, each), each) for each in tried), key=lambda pair: pair[0])
+        def best(tried: Iterable[Smoothing]) -> _Fit:
+            fits = (_Fit(self._estimate(form, each, self._errors(form, each)), each) for each in tried)
+            return min(fits, key=lambda fit: fit.noise)
 
         zeros = np.zeros_like(self._mean)
-        signs = zeros + 1
-        if form.rotates:  # Channels of one sign would all add up in the first channel of a rotated block.
-            signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(zeros))
-        unsmoothed = Smoothing(zeros, signs, form.rotates)
-        if form in _UNSMOOTHED or not self._has_rows:
-            return best([unsmoothed])
+        unsmoothed = [Smoothing(zeros, self._signs(form), form.rotates)]
+        can_smooth = self._has_rows or (len(self._rows) > 1 and not form.is_static)
+        if form is Form.PER_TENSOR or not can_smooth:
+            return best(unsmoothed)
+        if not self._has_rows:
+            plain, better = best(unsmoothed), self._cross_validated(form)
+        elif form.is_blockwise:
+            plain, better = best(unsmoothed), best(self._smoothings(form, zeros))
+        else:
+            plain, better = best(self._smoothings(form, zeros)), best(self._smoothings(form, self._mean))
+        return better if better.noise < _WORTH_A_PASS * plain.noise else plain
 
+    def _signs(self, form: Form) -> Array:
+        """Random signs for a rotation: channels of one sign would all add up in the first of a block."""
+        choices = np.array([-1, 1] if form.rotates else [1], np.float32)
+        return np.random.default_rng(0).choice(choices, len(self._mean))
+
+    def _smoothings(self, form: Form, centre: Array) -> Iterator[Smoothing]:
         # With one scale for all tokens, a raised channel that turns loud coarsens them all.
         floor = Equalization.floor if form.is_per_token or form.is_blockwise else 1.0
+        for strength in _STRENGTHS:
+            equalization = Equalization(self._seen.peaks - centre, self._weights.peaks, strength, floor)
+            room = equalization.overshoot if form is Form.STATIC else 1
+            yield Smoothing(centre, self._signs(form) * equalization.divisors, form.rotates, room)
+        if form.rotates:
+            yield self._balanced(form, self._seen.rows, centre)
 
-        def around(centre: Array) -> Iterator[Smoothing]:
-            for strength in _STRENGTHS:
-                equalization = Equalization(self._seen.peaks - centre, self._weights.peaks, strength, floor)
-                room = equalization.overshoot if form is Form.STATIC else 1
-                yield Smoothing(centre, signs * equalization.divisors, form.rotates, room)
-            if form.rotates:
-                divisors = balancing_divisors(self._seen.rows - centre, self._weights.squares)
-                yield Smoothing(centre, signs * divisors, rotates=True)
+    def _balanced(self, form: Form, rows: Array, centre: Array) -> Smoothing:
+        divisors = balancing_divisors(rows - centre, self._weights.squares)
+        return Smoothing(centre, self._signs(form) * divisors, form.rotates)
 
-        if form in INT4_BLOCKS:
-            plain, better = best([unsmoothed]), best(around(zeros))
-        else:
-            plain, better = best(around(zeros)), best(around(self._mean))
-        return better if better[0] < _WORTH_A_PASS * plain[0] else plain
+    def _cross_validated(self, form: Form) -> _Fit:
+        """A smoothing from a few rows. It would flatter itself, so each half is judged by the other's."""
+        zeros, errors = np.zeros_like(self._mean), np.empty_like(self._results)
+        for half in (0, 1):
+            fitted = self._balanced(form, self._rows[1 - half :: 2], zeros)
+            errors[half::2] = self._errors(form, fitted)[half::2]
+        smoothing = self._balanced(form, self._rows, zeros)
+        return _Fit(self._estimate(form, smoothing, errors), smoothing)
 
     @property
     def _has_rows(self) -> bool:
         return self._seen.count >= _LEAST_ROWS * len(self._mean)
 
-    def _estimate(self, form: Form, smoothing: Smoothing) -> float:
-        """The noise of a form, simulated on some rows and output channels."""
+    def _estimate(self, form: Form, smoothing: Smoothing, errors: Array) -> float:
+        return self._mean_square(errors) + self._noise_of_tie(form, smoothing)
+
+    def _errors(self, form: Form, smoothing: Smoothing) -> Array:
+        """The errors of a form's results, simulated on some rows and output channels."""
         rows, weights = smoothing.rows(self._rows), smoothing.weights(self._weights.rows)
         rounded = self._quantize(weights, form).values
         if form.is_blockwise:
             seen = round_blocks(rows, block_size(form, rows.shape[1])).values.reshape(len(rows), -1)
-            results = seen[:, : rows.shape[1]] @ rounded.T
-        else:
-            params = self._params(form, smoothing)
-            steps = token_steps(rows, params.zero) if form.is_per_token else 1
-            bias = smoothing.rows(self._mean) @ (weights - rounded).T + self._weights.rows @ smoothing.centre
-            results = (params.snap(rows / steps) * steps) @ rounded.T + bias
-        return self._mean_square(results - self._results) + self._noise_of_tie(form, smoothing)
+            return np.asarray(seen[:, : rows.shape[1]] @ rounded.T - self._results)
+        params = self._params(form, smoothing)
+        steps = token_steps(rows, params.zero) if form.is_per_token else 1
+        bias = smoothing.rows(self._mean) @ (weights - rounded).T + self._weights.rows @ smoothing.centre
+        return np.asarray((params.snap(rows / steps) * steps) @ rounded.T + bias - self._results)
 
     def _noise_of_tie(self, form: Form, smoothing: Smoothing) -> float:
         """The noise in the layer's results that is as large, relatively, as that in the table's rows."""
@@ -213,7 +238,7 @@ class Dense(Unit):
 
     def _round(self, key: Hashable, form: Form) -> _Numbers:
         """A layer's weights, and the bias that makes up for the centring and for their mean error."""
-        exact, smoothing = self._distinct[key].matrix, self._fitted(form)[1]
+        exact, smoothing = self._distinct[key].matrix, self._fitted(form).smoothing
         rows = smoothing.rows(self._seen.rows)
         # Compensation makes single weights less accurate, which a tied table would feel.
         is_compensated = self._has_rows and (self._tie is None or form in INT4_BLOCKS)
@@ -235,7 +260,7 @@ class Dense(Unit):
             return self._build(g, copy, group, form, lambda layer: self._rounded(layer.key, form))
         lookup = copy.node(self.groups[group][0])
         rows = self._rounded(self._tie.layer.key, form)[0].look_up(g, copy, given_inputs(lookup)[1])
-        return {lookup.outputs[0]: self._fitted(form)[1].build_restored(g, rows, self._tie.factors)}
+        return {lookup.outputs[0]: self._fitted(form).smoothing.build_restored(g, rows, self._tie.factors)}
 
     def build_for_timing(self, g: Builder, copy: ModelCopy, form: Form) -> dict[Value, Value]:
         """Replacements that repeat one row of weights, since rounding the real ones is slow."""
@@ -259,7 +284,7 @@ class Dense(Unit):
         alone: bool = False,
     ) -> dict[Value, Value]:
         """The replacements for a group. A Conv takes its elementwise neighbours in, unless it is `alone`."""
-        layers, smoothing = self._siblings[group].layers, self._fitted(form)[1]
+        layers, smoothing = self._siblings[group].layers, self._fitted(form).smoothing
         nodes = [copy.node(layer.node) for layer in layers]
         x, spatial = first_input(nodes[0]), len(self._seen.timed_shape) - 2
         if layers[0].is_conv:

@@ -25,7 +25,7 @@ from onnxopt.search.int8.table import Table, find_tie
 from onnxopt.search.int8.unit import INT4_BLOCKS, Form, Unit
 
 _POINTWISE_FORMS = [Form.PER_TENSOR, Form.SMOOTHED, Form.PER_TOKEN, Form.ROTATED]
-_DENSE_FORMS = [*_POINTWISE_FORMS, Form.ROTATED_PER_TOKEN, Form.BLOCKS]
+_DENSE_FORMS = [*_POINTWISE_FORMS, Form.ROTATED_PER_TOKEN, Form.BLOCKS, Form.ROTATED_BLOCKS]
 # With fewer input channels than this, a 1x1 Conv has too little arithmetic to pay for a change of layout.
 _LEAST_POINTWISE_CHANNELS = 32
 

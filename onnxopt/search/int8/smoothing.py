@@ -23,6 +23,8 @@ _HADAMARD = np.float32(_MIXED**-0.5) * np.where(
 )
 # No channel's mean square is taken to be below this share of the median, as it may be loud elsewhere.
 _FLOOR = 0.1
+# The belief that the channels are alike counts as much as this many rows.
+_PRIOR_ROWS = 6
 _TINY = 1e-20
 # Marks a value that takes the place of the layers' input at no cost.
 FOLDED = Mark[bool]("folded")
@@ -37,11 +39,12 @@ def balancing_divisors(rows: Array, weight_squares: Array) -> Array:
 
     After a rotation, the rounding error follows the product of the two sums of squares, which these minimize.
     """
-    data, weights = (
-        squares + _FLOOR * (np.median(squares) or squares.mean()) + _TINY
-        for squares in (np.square(rows, dtype=np.float64).mean(0), weight_squares)
-    )
-    divisors = (data / weights) ** 0.25
+
+    def raised(squares: Array, floor: float) -> Array:
+        return np.asarray(squares + floor * (np.median(squares) or squares.mean()) + _TINY)
+
+    data = raised(np.square(rows, dtype=np.float64).mean(0), _FLOOR + _PRIOR_ROWS / len(rows))
+    divisors = (data / raised(weight_squares, _FLOOR)) ** 0.25
     return np.asarray(divisors / np.median(divisors), np.float32)
 
 

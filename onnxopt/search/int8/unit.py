@@ -31,6 +31,7 @@ class Form(enum.StrEnum):
     ROTATED = "dynamic, smoothed and rotated, a scale per tensor"
     ROTATED_PER_TOKEN = "dynamic, smoothed and rotated, a scale per token"
     BLOCKS = "block-wise MatMulNBits"
+    ROTATED_BLOCKS = "rotated, block-wise MatMulNBits"
     INT4_32 = "4 bits in blocks of 32"
     INT4_64 = "4 bits in blocks of 64"
     STATIC = "static"
@@ -48,7 +49,7 @@ class Form(enum.StrEnum):
 
     @property
     def rotates(self) -> bool:
-        return self in (Form.ROTATED, Form.ROTATED_PER_TOKEN)
+        return self in (Form.ROTATED, Form.ROTATED_PER_TOKEN, Form.ROTATED_BLOCKS)
 
     @property
     def is_static(self) -> bool:
@@ -56,7 +57,7 @@ class Form(enum.StrEnum):
 
     @property
     def is_blockwise(self) -> bool:
-        return self is Form.BLOCKS or self in INT4_BLOCKS
+        return self in (Form.BLOCKS, Form.ROTATED_BLOCKS) or self in INT4_BLOCKS
 
     @property
     def bytes_per_weight(self) -> float:
