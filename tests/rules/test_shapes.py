@@ -152,3 +152,9 @@ def test_a_resize_that_keeps_its_sizes(shape, mode):
         y = Resize<coordinate_transformation_mode="{mode}">(x, roi, , sizes) }}"""
     roi = [0.0] * count + [1.0] * (count - 1) + [0.5]
     assert "Shape" in check(text, factors=[1] * (count - 1) + [2], roi=roi).ops
+
+
+def test_a_vector_of_indices_is_not_written_size_by_size():
+    detour = "  ".join(f"d{step + 1} = Add(d{step}, v1)" for step in range(30))
+    nodes = f"d0 = Neg(m)  {detour}  z = Neg(d30)  y = Mul(n, steps)"
+    assert shaped(nodes, "int64[12] y, int64[1] z", steps=list(range(12))).ops.count("Mul") <= 2

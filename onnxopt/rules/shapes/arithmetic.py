@@ -16,6 +16,8 @@ from onnxopt.rewrite.guards import removal
 
 # A Shape of an inner value is one more reader, which stands in the way of fusing that value away.
 _INNER_SHAPE_COST = 3
+# A vector with more different sizes holds indices, and would take an op for each.
+_MOST_SIZES = 8
 # The state in which the rule last found nothing to do in a graph.
 _SETTLED = Mark[object]("shapes settled")
 
@@ -77,6 +79,8 @@ class _Recipes:
             return None
         sizes = cast(list[Dim], found)
         symbols = [size for size in sizes if isinstance(size, Symbolic)]
+        if len(set(symbols)) > _MOST_SIZES:
+            return None
         needed = [part for s in symbols for part in ([s] if s in self._origins else s.atoms)]
         if all(part in self._origins for part in needed):
             origins = {part: self._origins[part] for part in needed}
