@@ -87,6 +87,15 @@ def test_local_weights():
     assert "local_weights" not in check(text, **WEIGHTS).rules
 
 
+def test_a_weight_that_is_computed_at_load_becomes_local_too():
+    text = """(float[N,16,8,8] x, bool c) => (float[N,16,6,6] y) { wide = Tile(narrow, copies)
+        y = If(c) <then_branch = a () => (float[N,16,6,6] p) { p = Conv(x, wide) },
+                   else_branch = b () => (float[N,16,6,6] q) { n = Abs(x)  q = Conv(n, wide) }> }"""
+    parts = {"narrow": WEIGHTS["w"][:1], "copies": [16, 1, 1, 1]}
+    after = check(text, options={"target": "ort-cpu", "only": ["local_weights"]}, **parts)
+    assert after.rules == ["local_weights"] * 2
+
+
 def test_the_weight_of_a_product_becomes_local_only_two_graphs_down():
     text = """(float[N,8] x, bool c, bool d) => (float[N,8] y) {
         y = If(c) <then_branch = a () => (float[N,8] p) { p = MatMul(x, w) },
