@@ -50,7 +50,9 @@ def test_every_method_at_every_size(variant):
     fast(text, variant, w=weights(4, 3, 3, 3), b=weights(4))
 
 
-@pytest.mark.parametrize("variant", ["Winograd 6", "Winograd 6, strips", "Winograd 6, weights first"])
+@pytest.mark.parametrize(
+    "variant", [f"Winograd 6{form}" for form in ("", ", strips", ", weights first", ", in blocks")]
+)
 @pytest.mark.parametrize(
     ("attributes", "kernel"),
     [
@@ -67,7 +69,8 @@ def test_any_padding_and_dilation(variant, attributes, kernel):
 
 @pytest.mark.parametrize("opset", [11, 13, 22])
 @pytest.mark.parametrize(
-    "variant", ["FFT 32", "FFT 64, strips", "FFT 16, weights first", "Winograd 10, strips"]
+    "variant",
+    ["FFT 32", "FFT 64, strips", "FFT 16, weights first", "FFT 16, in blocks", "Winograd 10, strips"],
 )
 def test_wide_dilated_1d_kernel(variant, opset):
     text = "(float[N,4,W] x) => (float[N,5,W] y) { y = Conv<pads=[12,12], dilations=[3]>(x, w) }"
@@ -148,7 +151,9 @@ BLOCK = """(float[N,2,H,W] x) => (float[N,2,H,W] y) {
 BLOCK_WEIGHTS = {**CHAIN_WEIGHTS, **batchnorm(2), "slope": weights(2, 1, 1), "w3": weights(2, 4, 3, 3)}
 
 
-@pytest.mark.parametrize("variant", [*BY_ROWS, "Winograd 6, strips", "Winograd 4, weights first"])
+@pytest.mark.parametrize(
+    "variant", [*BY_ROWS, "Winograd 6, strips", "Winograd 4, weights first", "Winograd 4, in blocks"]
+)
 def test_chain_through_activations_residuals_and_concats(variant):
     result = fast(BLOCK, variant, **BLOCK_WEIGHTS)
     assert result.rules.count("fast_convolution") == 3

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
@@ -39,6 +39,16 @@ class Bilinear:
     @property
     def outputs(self) -> int:
         return int(self.result.shape[0])
+
+    @property
+    def bias_shares(self) -> Array:
+        """What to add to each product, as a column, so that every output grows by 1."""
+        return np.asarray(np.linalg.pinv(self.result).sum(axis=1, keepdims=True))
+
+
+def nested(outer: Bilinear, inner: Bilinear) -> Bilinear:
+    """The algorithm along two axes at once, on flattened tiles."""
+    return Bilinear(*map(np.kron, astuple(outer), astuple(inner)))
 
 
 @functools.cache

@@ -8,16 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from onnxopt.graph.window import Window
-from onnxopt.rules.conv.bilinear import Bilinear, direct, fourier, winograd
+from onnxopt.rules.conv.bilinear import Bilinear, direct, fourier, nested, winograd
 
 # The cost of moving one number, in multiply-adds.
 _MOVE = 10
 # The numbers that fit in a core's own cache, and those that it can keep in the shared one.
 _OWN_CACHE, _SHARED_CACHE = 2**19, 2**21
 # The estimates are rough, so anything this close to the best is timed.
-_MARGIN = 1.15
+_MARGIN, _MOST_TILE_METHODS = 1.15, 3
 # Tiles of pixels cost this much more than their parts add up to: their layout is dear to enter and leave.
-_TILE_HANDICAP = 1.35
+_TILE_HANDICAP, _BLOCKS_HANDICAP = 1.35, 1.1
 # Starting on a row costs as much as this many more pixels in it.
 _ROW_OVERHEAD = 2
 # A method that is estimated to take a larger share of the plain Conv's time gains nothing in a model.
@@ -58,6 +58,8 @@ class TileMethod:
     strip: int | None = None
     # With few tiles, the runtime spends longer rearranging the right operand of a MatMul than using it.
     weights_first: bool = False
+    # The products are a grouped Conv, whose weights the runtime has ready in its blocked layout.
+    in_blocks: bool = False
 
     def fits(self, window: Window) -> bool:
         # Rounding errors multiply across the axes, so the largest Winograd tiles take only one.
@@ -74,6 +76,8 @@ class TileMethod:
         axes = zip(problem.result_shape[2:], algorithms, problem.window.dilations, strict=True)
         per_image = math.prod(d * math.ceil(size / (a.outputs * d)) for size, a, d in axes)
         tiles, products = problem.result_shape[0] * per_image, math.prod(a.products for a in algorithms)
+        if self.in_blocks:
+            return _cost_in_blocks(problem, functools.reduce(nested, algorithms), per_image)
         fits = tiles * products * (inputs + outputs) <= _SHARED_CACHE
         if self.strip is not None:
             is_apt = tiles > self.strip
@@ -87,6 +91,20 @@ class TileMethod:
         if self.weights_first:  # The weights are not rearranged, but the tiles must fill whole vectors.
             tiles, fetching = tiles + -tiles % _BLOCK, fetching / 3
         return _TILE_HANDICAP * products * (tiles * per_product + fetching) if is_apt else math.inf
+
+
+def _cost_in_blocks(problem: Problem, algorithm: Bilinear, tiles: int) -> float:
+    """The cost with that many tiles to an image. Each transform is one small matrix product for a tile."""
+    inputs, outputs, batch = problem.inputs, problem.outputs, problem.result_shape[0]
+    if (
+        inputs % _BLOCK
+        or outputs % _BLOCK
+        or batch * tiles * algorithm.products * (inputs + outputs) > _SHARED_CACHE
+    ):
+        return math.inf
+    transforms = inputs * (algorithm.span + 4 * _MOVE) + outputs * (algorithm.outputs + 3 * _MOVE)
+    per_product = batch * tiles * (inputs * outputs + transforms) + _MOVE * inputs * outputs
+    return _BLOCKS_HANDICAP * algorithm.products * per_product
 
 
 @dataclass(frozen=True)
@@ -126,6 +144,7 @@ METHODS: dict[str, TileMethod | RowMethod] = {
     **{f"Winograd {span} by rows, strips": RowMethod(span, in_strips=True) for span in range(6, 11)},
     **{name: TileMethod(*tile) for name, tile in _TILES.items()},
     **{f"{name}, weights first": TileMethod(*tile, weights_first=True) for name, tile in _TILES.items()},
+    **{f"{name}, in blocks": TileMethod(*tile, in_blocks=True) for name, tile in _TILES.items()},
     **{f"{name}, strips": TileMethod(*tile, strip=_STRIP) for name, tile in _TILES.items()},
 }
 
@@ -143,9 +162,9 @@ def shortlist(problem: Problem) -> list[str]:
     # Methods by rows differ only in how their tiles fill the height, which the estimate knows.
     by_rows = {m.in_strips: name for name in reversed(ranked) if isinstance(m := METHODS[name], RowMethod)}
     tiled = [name for name in ranked if isinstance(METHODS[name], TileMethod)]
-    found = [name for name in tiled[:2] if costs[name] < _MARGIN * costs[tiled[0]]]
+    found = [name for name in tiled[:_MOST_TILE_METHODS] if costs[name] < _MARGIN * costs[tiled[0]]]
     # The largest Winograd tile may prove too inexact, so the next is timed beside it.
-    if found and found[0].startswith("Winograd 8") and (smaller := found[0].replace("8", "6")) in costs:
-        found = [found[0], smaller]
+    if found and all(name.startswith("Winograd 8") for name in found):
+        found += {found[0].replace("8", "6")}.intersection(costs)
     to_beat = min((costs[name] for name in by_rows.values()), default=math.inf)
     return [*by_rows.values(), *(name for name in found if costs[name] < _MARGIN * to_beat)]

@@ -203,10 +203,10 @@ class _RowConvolution:
         return g.op("Reshape", weights, [-1, self._inputs, 1, columns])
 
     def _bias(self) -> Value | None:
-        """The bias in each frequency, such that Aᵀ turns it into the same number in every row."""
+        """The bias in each frequency."""
         if (bias := self._conv.bias()) is None:
             return None
-        shares = np.linalg.pinv(self._algorithm.result).sum(axis=1, keepdims=True).astype(np.float32)
+        shares = self._algorithm.bias_shares.astype(np.float32)
         padded = np.pad(bias, (0, self._outputs - bias.size))
         return self._g.op("Reshape", self._g.op("Mul", shares, padded), [-1])
 

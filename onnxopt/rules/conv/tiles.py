@@ -15,7 +15,7 @@ from onnxopt.graph.marks import Mark
 from onnxopt.graph.nodes import first_input, given_inputs
 from onnxopt.graph.values import Array
 from onnxopt.rewrite import Builder
-from onnxopt.rules.conv.bilinear import Bilinear
+from onnxopt.rules.conv.bilinear import Bilinear, nested
 from onnxopt.rules.conv.common import Convolution, channels_first, channels_last
 from onnxopt.rules.conv.epilogue import Epilogue
 from onnxopt.rules.conv.methods import TileMethod
@@ -31,10 +31,15 @@ def convolve_tiles(g: Builder, conv: Convolution, epilogue: Epilogue, method: Ti
     algorithms, source = method.algorithms(conv.window), _pixels(g, conv)
     on_tiles, on_image = epilogue.split_at_residual()
     tiling = Tiling(g, size_of(g, source.index, range(conv.axes + 1)), conv.window, algorithms, method.strip)
-    program = _StripProgram(g, conv, method, algorithms, source.rows, tiling.filled, on_tiles)
-    reads = tiling.reads(source)
-    results = program(reads) if method.strip is None else scan(g, program, reads)
-    pixels = tiling.writes(g.op("Reshape", results, [-1, conv.layer.out_channels]))
+    reads, by_pixel = tiling.reads(source, tiles_first=method.in_blocks), [-1, conv.layer.out_channels]
+    if method.in_blocks:
+        tiles = g.op("Gather", source.rows, reads)
+        results = _convolve_in_blocks(g, conv, functools.reduce(nested, algorithms), tiles, tiling)
+        results = on_tiles.build(g, g.op("Reshape", results, by_pixel), lambda vector: vector)
+    else:
+        program = _StripProgram(g, conv, method, algorithms, source.rows, tiling.filled, on_tiles)
+        results = program(reads) if method.strip is None else scan(g, program, reads)
+    pixels = tiling.writes(g.op("Reshape", results, by_pixel), tiles_first=method.in_blocks)
     image = g.op("Gather", pixels.rows, pixels.index)
     if method.strip is not None and on_tiles.keeps_zero():
         _ENDS_IN_ZEROS.set(image, True)
@@ -58,6 +63,36 @@ def _pixels(g: Builder, conv: Convolution) -> Pixels:
     return Pixels(g.op("Pad", rows, [0, 0, 1, 0]), index)
 
 
+def _convolve_in_blocks(
+    g: Builder, conv: Convolution, algorithm: Bilinear, tiles: Value, tiling: Tiling
+) -> Value:
+    """The results of tiles, both as [tile, position in the tile, channel].
+
+    The products are a 1x1 Conv with a group for each frequency, on an image whose pixels are the tiles. The
+    runtime lays its weights out at load, where it would rearrange those of a batched MatMul in every run.
+    """
+    count, inputs, outputs = algorithm.products, conv.layer.in_channels, conv.layer.out_channels
+    weights = g.op("Reshape", _spectra(g, conv, algorithm.kernel, outputs_first=True), [-1, inputs, 1, 1])
+    bias = None
+    if (stored := conv.bias()) is not None:
+        bias = g.op("Reshape", g.op("Mul", algorithm.bias_shares.astype(np.float32), stored), [-1])
+    spectra = g.op("MatMul", algorithm.data.astype(np.float32), tiles)
+    image = g.op(
+        "Reshape", spectra, g.op("Concat", [-1, 1], tiling.tiles_per_image, [count * inputs], axis=0)
+    )
+    products = channels_last(g, g.op("Conv", channels_first(g, image, 2), weights, bias, group=count), 2)
+    return g.op(
+        "MatMul", algorithm.result.astype(np.float32), g.op("Reshape", products, [-1, count, outputs])
+    )
+
+
+def _spectra(g: Builder, conv: Convolution, transform: Array, *, outputs_first: bool) -> Value:
+    """G·w, with a row for each frequency. The runtime computes it at load."""
+    stored = conv.weights()
+    by_tap = stored.reshape(*stored.shape[:2], -1).transpose((2, 0, 1) if outputs_first else (2, 1, 0))
+    return g.op("MatMul", transform.astype(np.float32), by_tap.reshape(len(by_tap), -1))
+
+
 class _StripProgram:
     """The nodes from one strip's row numbers to its results: [position in the tile, slot, channel]."""
 
@@ -79,13 +114,13 @@ class _StripProgram:
         self._bias = self._wide_bias(filled)
 
     def _transformed_weights(self) -> Value:
-        g, stored = self._g, self._conv.weights()
-        by_tap = stored.reshape(*stored.shape[:2], -1).transpose(
-            (2, 0, 1) if self._method.weights_first else (2, 1, 0)
+        layer, is_first = self._conv.layer, self._method.weights_first
+        transform = functools.reduce(nested, self._algorithms).kernel
+        sides = (
+            [layer.out_channels, layer.in_channels] if is_first else [layer.in_channels, layer.out_channels]
         )
-        transform = functools.reduce(np.kron, (algorithm.kernel for algorithm in self._algorithms))
-        weights = g.op("MatMul", transform.astype(np.float32), by_tap.reshape(len(by_tap), -1))
-        return g.op("Reshape", weights, [self._products, *by_tap.shape[1:]])
+        weights = _spectra(self._g, self._conv, transform, outputs_first=is_first)
+        return self._g.op("Reshape", weights, [self._products, *sides])
 
     def _wide_bias(self, filled: Value) -> Value | None:
         """The bias for a whole row of the last Gemm, which is far quicker than broadcasting it."""

@@ -58,8 +58,16 @@ class Tiling:
             self.filled = g.op("Add", g.op("Div", self._tiles, self._strips), [1])
             self._slots = g.op("Add", self.filled, [1])
 
-    def reads(self, source: Pixels) -> Value:
-        """The row to read for each [strip, position in the tile, slot]. The first axis needs strips."""
+    @property
+    def tiles_per_image(self) -> Value:
+        counts = self._g.op("Mul", self._blocks, self._dilations)
+        return self._g.op("ReduceProd", self._g.op("Gather", counts, np.arange(1, len(self._spans))))
+
+    def reads(self, source: Pixels, *, tiles_first: bool = False) -> Value:
+        """The row to read for each [strip, position in the tile, slot]. The first axis needs strips.
+
+        With `tiles_first`, which does not go with strips, it is for each [tile, position in the tile].
+        """
         g = self._g
         zero = g.op("Sub", self._entry(g.op("Shape", source.rows), 0), 1)
         padded = g.op("Add", self._covered, self._halo)
@@ -79,15 +87,17 @@ class Tiling:
             )
             starts = g.op("Reshape", starts, g.op("Concat", self._strips, [1, -1], axis=0))
             starts = g.op("Pad", starts, [0, 0, 0, 0, 0, 1], beyond)
-        places = g.op("Add", starts, g.op("Unsqueeze", offsets, axes=[1]))
+        outer, inner, shape = offsets, starts, [math.prod(self._spans), -1]
+        if tiles_first:
+            outer, inner, shape = inner, outer, shape[::-1]
         # For single elements, GatherElements is several times as quick as Gather.
-        found, shape = g.op("GatherElements", index, self._flat(places)), [math.prod(self._spans), -1]
+        found = g.op("GatherElements", index, self._all_sums(outer, inner))
         return g.op(
             "Reshape", found, shape if self._strips is None else g.op("Concat", self._strips, shape, axis=0)
         )
 
-    def writes(self, rows: Value) -> Pixels:
-        """The image whose rows are ordered as [strip, position in the tile, slot]."""
+    def writes(self, rows: Value, *, tiles_first: bool = False) -> Pixels:
+        """The image whose rows are ordered as those of `reads` are."""
         g, area = self._g, self._outputs.prod()
         first = g.op("Range", 0, self._entry(self._tiles, 0), 1)
         if self._strips is not None:
@@ -97,7 +107,10 @@ class Tiling:
         others = np.stack([np.ones_like(self._block), self._dilations], axis=1)
         places = self._flat(g.op("Concat", g.op("Unsqueeze", self._blocks, axes=[1]), others, axis=1))
         positions = np.arange(area).reshape([size for count in self._outputs for size in (1, count, 1)])
-        index = g.op("Add", g.op("Reshape", first, places), g.op("Mul", positions, self._slots))
+        if tiles_first:
+            index = g.op("Add", g.op("Reshape", g.op("Mul", first, area), places), positions)
+        else:
+            index = g.op("Add", g.op("Reshape", first, places), g.op("Mul", positions, self._slots))
         index = g.op("Slice", g.op("Reshape", index, self._covered), 0 * self._block, self._size)
         return Pixels(rows, index)
 
