@@ -63,7 +63,7 @@ def test_no_loop_without_a_gain_or_without_a_batch():
 
 
 def test_a_size_that_loses_on_two_threads_gives_way(monkeypatch):
-    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr("onnxopt.search.threads.usable_cores", lambda: 2)
     _, report = tuned(TimerByRows({1: 0.5, 4: 0.7}, on_two={1: 1.3, 4: 0.9}))
     assert report.tuning.decisions[0].chosen == "4 rows"
 

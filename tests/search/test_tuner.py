@@ -5,7 +5,7 @@ import pytest
 
 from onnxopt.report import words
 from onnxopt.rewrite import Stage, op, rule
-from onnxopt.search.choices import measuring, search
+from onnxopt.search.choices import measuring
 from tests import kit
 from tests.kit import FakeTimer, model, weights
 
@@ -133,7 +133,7 @@ def test_a_choice_that_loses_on_two_threads_is_dropped(on_two, is_kept, monkeypa
             self.seconds_of = lambda content, *_: 0.01 * (share if b"Div" in content else 1)
             return super().race(entrants, **settings)
 
-    monkeypatch.setattr(search, "usable_cores", lambda: 2)
+    monkeypatch.setattr("onnxopt.search.threads.usable_cores", lambda: 2)
     tuning = tuned_softsign(None, timer=ByThreads())[1].tuning
     assert tuning.decisions[0].reason == ("faster" if is_kept else "the model loses with it on two threads")
     assert tuning.tuned_for.holds_on_two_threads == is_kept

@@ -12,8 +12,7 @@ from onnxopt.inputs.sizes import Sizes
 from onnxopt.job import Job
 from onnxopt.rewrite.driver import Driver
 from onnxopt.runtime.process import Feed, RunFailed, Runnable
-from onnxopt.runtime.timer import usable_cores
-from onnxopt.runtime.timing import NOISE, Race, outcome
+from onnxopt.runtime.timing import NOISE, Race
 from onnxopt.search.choices.candidates import Candidate, best_variants
 from onnxopt.search.choices.guarding import find_fallback, least_gain_behind_guard, peak_limits
 from onnxopt.search.choices.measuring import CandidateTimer
@@ -25,6 +24,7 @@ from onnxopt.search.guard.envelope import Guard
 from onnxopt.search.guard.probing import LOSS, SizeProbe
 from onnxopt.search.passes import apply_pass, has_sites, passes
 from onnxopt.search.plan import Decision, Plan, TuningConditions
+from onnxopt.search.threads import holds_on_two_threads
 
 # By when, as a share of the time, nothing new is started. Threads, other sizes and memory are tried after.
 _CANDIDATES_SHARE, _CONFIRM_SHARE, _LEAVE_OUT_SHARE = 0.5, 0.5, 0.55
@@ -36,7 +36,8 @@ _SHARE_PER_SIZE = 0.125
 _SURE = 1.2
 # Two sets of choices that differ in a smaller share of the work cannot be told apart in a race.
 _LEAST_STAKE = 2 * NOISE
-_RACES_TO_SHOW_A_LOSS = 2
+# Each choice has won on its own already, so the whole model only has to agree, and need not prove it again.
+_LEAST_SPEEDUP = 1 + NOISE / 2
 # The bytes that `--low-memory` lets a choice add.
 _FEW_BYTES = 4096
 
@@ -155,8 +156,8 @@ class ChoiceSearch:
         if len(sets) == 1:
             return
         times = self._race(sets)
-        winners = [index for index in range(1, len(sets)) if outcome(times.speedup(index)) == "faster"]
-        best = sets[max(winners, key=lambda index: times.speedup(index).median, default=0)]
+        speedups = [_LEAST_SPEEDUP, *(times.speedup(index).median for index in range(1, len(sets)))]
+        best = sets[speedups.index(max(speedups))]
         reason = "the whole model is no faster with it"
         self._reasons |= {each.id: reason for tried in sets for each in tried if each not in best}
         self._kept = best
@@ -181,16 +182,11 @@ class ChoiceSearch:
 
     def _fit_two_threads(self) -> None:
         """Drop the weakest choices while the model loses on two threads. No guard can test for threads."""
-        if self._job.timer.threads != 1 or usable_cores() < 2:
-            return
         while self._kept:
-            # A short burst of other work can spoil one race on two threads, so a loss must show each time.
-            for _ in range(_RACES_TO_SHOW_A_LOSS):
-                times = self._race([[], self._kept], threads=2)
-                speedup = times.speedup(1)
-                if times.is_disturbed or speedup.median >= LOSS or speedup.high >= 1:
-                    self._holds_on_two_threads = not times.is_disturbed and speedup.median >= LOSS
-                    return
+            holds = holds_on_two_threads(self._job.timer, lambda: self._race([[], self._kept], 2), LOSS)
+            if holds is not False:
+                self._holds_on_two_threads = bool(holds)
+                return
             weakest = sorted(self._kept, key=lambda each: each.measurement.speedup)
             self._drop(weakest[: len(weakest) // 3 + 1], "the model loses with it on two threads")
 

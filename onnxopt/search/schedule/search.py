@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +16,7 @@ from onnxopt.runtime.timing import NOISE, Race
 from onnxopt.search.deadline import Deadline
 from onnxopt.search.plan import ORIGINAL, Decision
 from onnxopt.search.schedule.splits import Split
+from onnxopt.search.threads import holds_on_two_threads
 from onnxopt.search.variants import VariantBuilder
 
 _PLACE = "graph"
@@ -108,13 +109,11 @@ class SplitSearch:
         return [each for each in near if each not in self._milliseconds and self._model(each)]
 
     def _loses_on_two_threads(self, variant: str) -> bool:
-        """A small part gives threads little to share. A race that other programs disturbed shows nothing."""
-        if self._job.options.threads != 1 or (os.cpu_count() or 1) < 2:
-            return False
+        """A small part gives threads little to share."""
         if self._milliseconds[ORIGINAL] > _SAVES_WORK * self._milliseconds[variant]:
             return False
-        race = self._race_on(self._workload[0][0], [ORIGINAL, variant], threads=2)
-        return not race.is_disturbed and race.speedup(1).median * LEAST_GAIN < 1
+        race = functools.partial(self._race_on, self._workload[0][0], [ORIGINAL, variant], threads=2)
+        return holds_on_two_threads(self._job.timer, race, 1 / LEAST_GAIN) is False
 
     def _race(self, variants: Sequence[str]) -> dict[str, float]:
         """The mean time of a run of the workload, for each variant."""
