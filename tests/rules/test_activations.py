@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.kit import batchnorm, check, weights
+from tests.kit import batchnorm, check, run, weights
 
 ORT = {"target": "ort-cpu"}
 NUMBERS = {"zero": 0.0, "one": 1.0, "two": 2.0, "three": 3.0, "six": 6.0, "sixth": 1 / 6, "minus": -1.0}
@@ -203,3 +203,29 @@ def test_clamp_that_keeps_a_rounding_error_from_becoming_nan_stays(body):
 def test_clip_without_an_upper_bound_is_no_gate():
     after = flat("c = Clip<min=0.0>(x)  m = Mul(x, c)  y = Mul(m, sixth)", opset=10)
     assert "HardSigmoid" not in after.ops
+
+
+def test_softplus_keeps_the_digits_of_tiny_results():
+    after = check("(float[N] x) => (float[N] y) { y = Softplus(x) }", options={"target": "ort-cpu"})
+    x = np.array([-np.inf, -60, -17, -9, -0.3, 0, 2, 100, np.inf], np.float32)
+    assert "Softplus" not in after.ops
+    for optimized in (False, True):
+        np.testing.assert_allclose(
+            run(after.proto, {"x": x}, optimized=optimized)[0], np.logaddexp(0, x), 1e-6
+        )
+
+
+@pytest.mark.parametrize(
+    ("exponent", "reader", "becomes"),
+    [
+        (2.0, "Neg(p)", ["Mul", "Neg"]),
+        (4, "Neg(p)", ["Mul", "Mul", "Neg"]),
+        (-1.0, "Neg(p)", ["Reciprocal", "Neg"]),
+        (-2.0, "Neg(p)", ["Reciprocal", "Mul", "Neg"]),
+        (5.0, "Neg(p)", ["Pow", "Neg"]),
+        (2.0, "ReduceMean(p)", ["Pow", "ReduceMean"]),
+    ],
+)
+def test_power_by_products(exponent, reader, becomes):
+    text = f"(float[N,5] x) => (float[?,?] y) {{ p = Pow(x, e)  y = {reader} }}"
+    check(text, options={"target": "ort-cpu", "only": ["power_by_products"]}, e=exponent, becomes=becomes)

@@ -7,7 +7,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import kind, operand
-from onnxopt.graph.values import FLOAT, broadcasts_into, constant, dims, size
+from onnxopt.graph.values import FLOAT, broadcasts_into, constant, dims, readers, scalar, size
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, const, op, rule
 
 # Above this, tanh(softplus(x)) is 1 in float32, and the square of exp(x) is still finite.
@@ -32,6 +32,40 @@ def mish_by_exp(g: Builder, x: Value) -> Outcome:
     power = g.op("Exp", g.op("Clip", x, max=_MISH_IS_LINEAR))
     numerator = g.op("Mul", power, g.op("Add", power, 2))
     return g.replace(g.op("Mul", x, g.op("Div", numerator, g.op("Add", numerator, 2))))
+
+
+@rule(op("Softplus", "x", name="node"), stage=Stage.FUSE)
+@reorders()
+def softplus_by_exp(g: Builder, node: Node, x: Value) -> Outcome:
+    """Softplus(x) = Relu(x) + log(1 + e), where e = exp(−|x|).
+
+    With u = 1 + e as it is rounded, the logarithm is taken as log(u) + (e − (u − 1)) / u. That keeps the
+    digits of a tiny result.
+    """
+    if not _is_worth_spelling_out(x):
+        return None
+    power = g.op("Exp", g.op("Neg", g.op("Abs", x)))
+    rounded = g.op("Add", power, 1)
+    lost = g.op("Div", g.op("Sub", power, g.op("Sub", rounded, 1)), rounded)
+    return g.replace(g.op("Add", g.op("Relu", x), g.op("Add", g.op("Log", rounded), lost)))
+
+
+@rule(op("Pow", "x", const("exponent"), name="node"), stage=Stage.FUSE)
+@reorders()
+def power_by_products(g: Builder, node: Node, x: Value, exponent: Value) -> Outcome:
+    """x² = x·x, x⁴ = (x·x)², x⁻¹ = 1/x and x⁻² = (1/x)². The runtime's Pow is several times slower."""
+    power = scalar(exponent)
+    if power not in (2, 4, -1, -2) or not _is_worth_spelling_out(x):
+        return None
+    # The mean of a square may be part of a norm that the runtime recognizes.
+    if not broadcasts_into(dims(exponent) or (), dims(x)) or any(
+        kind(r) == "ReduceMean" for r in readers(node.outputs[0])
+    ):
+        return None
+    result = g.op("Reciprocal", x) if power < 0 else x
+    for _ in range(int(abs(power)) // 2):
+        result = g.op("Mul", result, result)
+    return g.replace(result)
 
 
 @rule(op({"Elu", "Selu"}, "x", name="node"), stage=Stage.CHOICE)
