@@ -55,7 +55,7 @@ ORDER = {
     "schedule": ("pieces", "strips"),
     "shapes": ("arithmetic", "targets"),
     "standard": ("attention", "gelus", "layers", "norms", "rotary"),
-    "views": ("casts", "concats", "expands", "reshapes", "slices"),
+    "views": ("casts", "concats", "expands", "reshapes", "slices", "stacks"),
 }
 
 

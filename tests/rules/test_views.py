@@ -143,3 +143,25 @@ def test_cast_like_needs_only_the_type():
 
 def test_huge_steps_do_not_overflow():
     viewed("a = Slice(x, v0, p, v0, p)  y = Slice(a, v0, p, v0, p)", 4, "Slice", p=[2**40])
+
+
+STACK = """(float[N,3,4] a, float[N,3,4] b, float[%s] w) => (float[%s] y) {
+    p = Unsqueeze(a, axis)  q = Unsqueeze(b, axis)  stack = Concat<axis=%d>(p, q)  %s }"""
+WEIGHED = "product = Mul(w, stack)  y = ReduceSum<keepdims=0>(product, axis)"
+
+
+@pytest.mark.parametrize(
+    ("w", "y", "axis", "nodes", "fires"),
+    [
+        ("1", "N,3,4", 1, "y = ReduceSum<keepdims=0>(stack, axis)", True),
+        ("N,2,3,1", "N,3,4", 1, WEIGHED, True),
+        ("2", "N,3,4", -1, WEIGHED, True),
+        ("3,4", "N,3,4", 1, WEIGHED, False),
+        ("N,1,3,1", "N,3,4", 1, WEIGHED, False),
+        ("1", "N,1,3,4", 1, "y = ReduceSum(stack, axis)", False),
+        ("1", "N,2,4", 1, "y = ReduceSum<keepdims=0>(stack, v2)", False),
+    ],
+)
+def test_sum_of_stack(w, y, axis, nodes, fires):
+    options = {"target": "ort-cpu", "only": ["sum_of_stack"]}
+    assert bool(check(STACK % (w, y, axis, nodes), options=options, axis=[axis], v2=[2]).rules) == fires
