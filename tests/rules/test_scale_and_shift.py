@@ -195,3 +195,27 @@ def test_float16_layer_takes_in_no_large_shift():
     text = "(float16[N,4] x) => (float16[N,3] y) { c = Sub(x, mean)  y = Gemm(c, w) }"
     constants = {"mean": np.float16(200), "w": weights(4, 3).astype(np.float16)}
     check(text, options=ONLY, declines="precision", sizes=[{"x": 200 + weights(5, 4)}], **constants)
+
+
+JOINED = """(float[N,2,5,5] x) => (float[N,?,?,?] y %s) {
+    a = Conv(x, w, b)  c = %s  both = Concat<axis=%d>(a, c)  y = %s }"""
+JOINED_WEIGHTS = {"w": weights(2, 2, 1, 1), "v": weights(2, 2, 1, 1, seed=1), "b": weights(2), "two": 2.0}
+
+
+def test_a_norm_after_a_concat_goes_into_each_conv():
+    text = JOINED % ("", "Conv(x, v)", -3, NORM % "both")
+    check(text, becomes=["Conv", "Conv", "Concat"], options=ONLY, **JOINED_WEIGHTS, **batchnorm(4))
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ("", "Tanh(x)", 1, "Mul(both, two)"),
+        ("", "Conv(x, v)", 2, "Mul(both, two)"),
+        ("", "Conv(x, v)", 1, "Mul(both, by_column)"),
+        (", float[N,2,5,5] a", "Conv(x, v)", 1, "Mul(both, two)"),
+        (", float[N,4,5,5] both", "Conv(x, v)", 1, "Mul(both, two)"),
+    ],
+)
+def test_a_scale_stays_after_a_concat(parts):
+    assert check(JOINED % parts, options=ONLY, by_column=weights(5), **JOINED_WEIGHTS).ops[-1] == "Mul"

@@ -9,9 +9,9 @@ from onnxopt.analysis.activations import is_part_of_activation
 from onnxopt.analysis.affine import ARITHMETIC, Affine, as_affine, chain_to, swamps
 from onnxopt.analysis.layer import LARGEST_PIXEL, Layer, as_layer
 from onnxopt.analysis.rounding import magnified, sinks_after
-from onnxopt.graph.nodes import kind, upstream
-from onnxopt.graph.ops import ELEMENTWISE, LAYERS
-from onnxopt.graph.values import rank, readers
+from onnxopt.graph.nodes import given_inputs, kind, operand, upstream
+from onnxopt.graph.ops import CONVOLUTIONS, ELEMENTWISE, LAYERS
+from onnxopt.graph.values import Array, only_reader, rank, readers
 from onnxopt.rewrite import Builder, Declined, Outcome, op, rule
 
 _OUT_OF_RANGE = Declined("the folded constants would not fit their type")
@@ -51,12 +51,39 @@ def _fold_into_outputs(g: Builder, layer: Layer, affine: Affine) -> Outcome:
     vectors = affine.along(layer.out_axis, layer.out_channels)
     if vectors is None:
         return _NOT_PER_CHANNEL
-    if objection := magnified(g, affine.nodes[-1].outputs, sinks_after(layer.node)):
+    result = _scaled_and_shifted(g, layer, *vectors, affine.nodes[-1])
+    return result if isinstance(result, Declined) else g.replace(result)
+
+
+def _scaled_and_shifted(g: Builder, layer: Layer, scale: Array, shift: Array, last: Node) -> Value | Declined:
+    """The layer with a scale and a shift for each output channel in it, which `last` used to finish."""
+    if objection := magnified(g, last.outputs, sinks_after(layer.node)):
         return objection
-    scale, shift = vectors
-    weights = layer.weights() * scale.reshape(layer.groups, -1, 1, 1) if affine.scales else None
-    result = layer.rebuild(g, layer.x, weights, layer.bias() * scale + shift)
-    return _OUT_OF_RANGE if result is None else g.replace(result)
+    weights = layer.weights() * scale.reshape(layer.groups, -1, 1, 1) if (scale != 1).any() else None
+    return layer.rebuild(g, layer.x, weights, layer.bias() * scale + shift) or _OUT_OF_RANGE
+
+
+@rule(op(ARITHMETIC | {"BatchNormalization"}, name="last"))
+def fold_into_joined_convs(g: Builder, last: Node) -> Outcome:
+    """s·Concat(Conv(x), Conv(y)) + c = Concat(s₀·Conv(x) + c₀, s₁·Conv(y) + c₁), folded into the Convs."""
+    chain = chain_to(last.outputs[0])
+    concat, count = chain.x.producer(), rank(chain.x)
+    if not chain.nodes or concat is None or kind(concat) != "Concat" or not count:
+        return None
+    sources = [part.producer() if only_reader(part) else None for part in given_inputs(concat)]
+    layers = [layer for node in sources if kind(node) in CONVOLUTIONS and (layer := as_layer(node))]
+    if operand(concat, "axis") % count != 1 or len(layers) < len(sources) or not only_reader(chain.x):
+        return None
+    edges = np.cumsum([layer.out_channels for layer in layers])
+    if (vectors := chain.along(1 - count, edges[-1])) is None:
+        return _NOT_PER_CHANNEL
+    parts = []
+    for layer, scale, shift in zip(layers, *(np.split(each, edges[:-1]) for each in vectors), strict=True):
+        if isinstance(part := _scaled_and_shifted(g, layer, scale, shift, last), Declined):
+            return part
+        parts.append(part)
+    g.consume(concat, *chain.nodes, *(layer.node for layer in layers))
+    return g.replace(g.op("Concat", *parts, like=concat))
 
 
 @rule(op(LAYERS, "x", name="consumer"))
