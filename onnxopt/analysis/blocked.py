@@ -17,6 +17,8 @@ from onnxopt.graph.values import (
 )
 from onnxopt.rewrite import Builder
 
+# A depthwise Conv, and one with a block of input channels or more, is blocked only for multiples of this.
+CHANNEL_ALIGNMENT = 4
 _PASSING = ELEMENTWISE | POOLS | GLOBAL_POOLS | {"BatchNormalization", "Concat", "Resize", "Upsample"}
 _GATES = frozenset({"HardSigmoid", "Sigmoid"})
 _STAYING = _GATES | {"BatchNormalization", "Relu", "Tanh"}

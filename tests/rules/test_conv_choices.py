@@ -243,3 +243,12 @@ def test_upsampling_needs_a_gemm_without_bias():
     check(
         text, w=weights(3, 4, 2, 2), opset=9, choose={"upsampling_as_gemm": ""}, declines="needs its input C"
     )
+
+
+@pytest.mark.parametrize(
+    ("count", "groups", "outputs", "fires"),
+    [(18, 18, 18, True), (21, 1, 5, True), (20, 20, 20, False), (7, 1, 5, False), (18, 2, 18, False)],
+)
+def test_pad_one_conv(count, groups, outputs, fires):
+    text = f"(float[N,{count},H,W] x) => (float[N,{outputs},?,?] y) {{ y = Conv<group={groups}>(x, w, b) }}"
+    chosen("pad_one_conv", text, w=weights(outputs, count // groups, 3, 3), b=weights(outputs), fires=fires)

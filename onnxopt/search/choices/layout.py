@@ -12,18 +12,15 @@ import numpy as np
 from onnx import helper, numpy_helper
 from onnx_ir import Value
 
-from onnxopt.analysis.blocked import channels, comes_from_conv, leads_to_conv
+from onnxopt.analysis.blocked import CHANNEL_ALIGNMENT, channels, comes_from_conv, leads_to_conv
 from onnxopt.graph.cut import Cutout
 from onnxopt.graph.protos import all_nodes
-
-# A depthwise Conv gets the blocked layout only for a multiple of this many channels.
-_CHANNEL_ALIGNMENT = 4
 
 
 def blocked_edges(inputs: Sequence[Value], results: Sequence[Value]) -> list[Value]:
     """The inputs that come from a 2-D Conv, and the results that go to one."""
     edges = (*filter(comes_from_conv, inputs), *filter(leads_to_conv, results))
-    return [value for value in dict.fromkeys(edges) if (channels(value) or 1) % _CHANNEL_ALIGNMENT == 0]
+    return [value for value in dict.fromkeys(edges) if (channels(value) or 1) % CHANNEL_ALIGNMENT == 0]
 
 
 def add_neighbours(cut: Cutout, results: Sequence[Value], edges: Collection[Value]) -> None:
