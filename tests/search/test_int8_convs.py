@@ -5,10 +5,11 @@ import onnx
 import onnxruntime
 import pytest
 
+from onnxopt.search.int8.coherence import COHERENT_WEIGHT, felt_square
 from onnxopt.search.int8.unit import Form
 from tests.kit import FakeTimer, model, weights
 from tests.search.networks import bottleneck, samples
-from tests.search.test_int8 import forms, optimize, quantize, unseen_error
+from tests.search.test_int8 import forms, optimize, quantize, said, unseen_error
 from tests.search.test_int8_layers import error_on, stored
 
 
@@ -215,3 +216,38 @@ def test_convs_that_a_choice_composes_are_quantized_as_one():
     assert [node.op_type for node in result.graph.node].count("QLinearConv") == 1
     assert any(each.rule == "compose_convs" and each.chosen is not None for each in report.tuning.decisions)
     assert 0 < unseen_error(before, result) < 0.03
+
+
+def test_an_error_that_a_sample_has_everywhere_counts_for_more():
+    rng = np.random.default_rng(0)
+    white, coherent = rng.standard_normal((128, 64)), rng.standard_normal((4, 64)).repeat(32, 0)
+    assert felt_square(white) < 1.3 and 0.8 * COHERENT_WEIGHT < felt_square(coherent) < 1.2 * COHERENT_WEIGHT
+
+
+def gated(channels):
+    return model(
+        f"(float[N,{channels},6,6] x) => (float[N,96,6,6] y) {{ m = GlobalAveragePool(x) s = Sigmoid(m) t = Mul(x, s) y = Conv(t, w) }}",
+        w=weights(96, channels, 1, 1),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(("form", "channels"), [(Form.SMOOTHED, 96), (Form.ROTATED, 48)])
+def test_a_gate_takes_in_the_smoothing(only, form, channels):
+    only(form)
+    gain = np.where(np.arange(channels) % 16, 1, 20).reshape(-1, 1, 1)
+    after = quantize(before := gated(channels), samples=samples(before, gain=gain), only=["cleanup"])
+    scaling = next(node for node in after.proto.graph.node if node.op_type == "Mul")
+    assert after.node("Sigmoid").output[0] in next(
+        n.input for n in after.proto.graph.node if n.output[0] == scaling.input[0]
+    )
+    assert after.ops.count("Mul") == 2 and 0 < unseen_error(before, after.proto, gain) < 0.03
+
+
+def test_smoothing_is_not_trusted_where_each_sample_has_other_loud_channels(only):
+    only(Form.SMOOTHED)
+    before, estimates = gated(96), []
+    for step in 0, 1:
+        gains = (np.where(np.arange(96) == step * index, 50, 1).reshape(-1, 1, 1) for index in range(8))
+        feeds = [samples(before, 1, index, gain)[0] for index, gain in enumerate(gains)]
+        estimates.append(said(quantize(before, samples=feeds, max_error=1), "int8 layer")["y"].data["error"])
+    assert estimates[1] > 2 * estimates[0]

@@ -56,6 +56,13 @@ class ActivationStats:
         ]
         return replace(self, shapes=shapes, when_timed=self.when_timed if other.is_timed else None)
 
+    def halves(self) -> list[ActivationStats]:
+        """The rows and peaks of each half of the samples. One sample has no halves."""
+        if not (cut := len(self._rows) // 2):
+            return []
+        parts = (self._rows[:cut], self._peaks[: 2 * cut]), (self._rows[cut:], self._peaks[2 * cut :])
+        return [ActivationStats(_rows=rows, _peaks=peaks) for rows, peaks in parts]
+
     @property
     def is_timed(self) -> bool:
         return self.when_timed is not None

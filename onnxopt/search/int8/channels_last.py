@@ -19,6 +19,7 @@ from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.ops import ELEMENTWISE
 from onnxopt.graph.values import dims, is_constant, is_pinned, only_reader, rank, readers, size, static_dim
 from onnxopt.rewrite import Builder
+from onnxopt.search.int8.smoothing import Smoothing
 
 # An activation function that is spelled out has at most this many nodes.
 _LONGEST_TAIL = 8
@@ -32,18 +33,35 @@ def to_first(g: Builder, x: Value, spatial: int) -> Value:
     return g.op("Transpose", x, perm=[0, 1 + spatial, *range(1, 1 + spatial)])
 
 
-def entering(g: Builder, conv: Node, spatial: int) -> Value:
-    """The Conv's input with its channels last. A squeeze-excite's gate is applied in that layout."""
+def entering(
+    g: Builder, conv: Node, spatial: int, smoothing: Smoothing, *, alone: bool
+) -> tuple[Value, Smoothing]:
+    """The Conv's input with its channels last, and what is left to do of its smoothing.
+
+    A squeeze-excite's gate is applied in that layout, and takes in the divisors. For a Conv that is timed
+    `alone` it is left out, as fp32 has it too.
+    """
     x = first_input(conv)
-    product = x.producer()
-    if product is not None and kind(product) == "Mul" and only_reader(x) is conv:
-        for image, gate in itertools.permutations(given_inputs(product)):
-            shape = dims(gate) or ()
-            if dims(image) == dims(x) and len(shape) == 2 + spatial and set(shape[2:]) == {1}:
-                # The runtime would push two Transposes back through the Mul.
-                row = g.op("Reshape", gate, [0, *[1] * spatial, static_dim(gate, 1) or -1])
-                return g.op("Mul", to_last(g, image, spatial), row)
-    return to_last(g, x, spatial)
+    if (gated := _as_gated_image(conv)) is None:
+        return to_last(g, x, spatial), smoothing
+    (image, gate), divisors = gated, smoothing.divisors
+    rest = replace(smoothing, centre=smoothing.centre / divisors, divisors=np.ones_like(divisors))
+    if alone:
+        return to_last(g, x, spatial), rest
+    # The runtime would push two Transposes back through the Mul.
+    row = g.op("Reshape", gate, [0, *[1] * spatial, len(divisors)])
+    scaled = row if (divisors == 1).all() else g.op("Mul", row, 1 / divisors)
+    return g.op("Mul", to_last(g, image, spatial), scaled), rest
+
+
+def _as_gated_image(conv: Node) -> tuple[Value, Value] | None:
+    """The image, and the gate with a number for each of its channels, whose product only the Conv reads."""
+    x = first_input(conv)
+    if (product := x.producer()) is None or kind(product) != "Mul" or only_reader(x) is not conv:
+        return None
+    wanted = (static_dim(x, 1) or -1, *[1] * ((rank(x) or 0) - 2))
+    pairs = itertools.permutations(given_inputs(product))
+    return next(((a, b) for a, b in pairs if dims(a) == dims(x) and tuple(dims(b) or ())[1:] == wanted), None)
 
 
 def leaving(g: Builder, conv: Node, y: Value, spatial: int) -> dict[Value, Value]:
@@ -102,6 +120,8 @@ def sources(conv: Node) -> frozenset[Node | None]:
     def before(node: Node) -> list[Node | None]:
         return [value.producer() for value in given_inputs(node) if not is_constant(value)]
 
+    if _as_gated_image(conv) is not None:  # Such a Mul leaves the blocked layout in fp32 too.
+        return frozenset()
     return _beyond_elementwise([first_input(conv).producer()], before)
 
 

@@ -15,12 +15,15 @@ from onnxopt.graph.window import window
 from onnxopt.rewrite import Builder
 from onnxopt.search.int8.calibration import Calibration
 from onnxopt.search.int8.channels_last import sinks, sources
+from onnxopt.search.int8.coherence import COHERENT_WEIGHT
 from onnxopt.search.int8.dense import Dense
 from onnxopt.search.int8.regions import RegionOp
 from onnxopt.search.int8.static import StaticConv, StaticWeights, output_noise
 from onnxopt.search.int8.unit import Form, Inlet, ModelCopy, Unit, mean_square
 
 _LEAST_OPEN_SHARE = 0.05
+# The amplitude of a Conv's coherent error, as a share of its white noise.
+_COHERENT = 0.5
 
 
 class Conv(Unit):
@@ -41,7 +44,10 @@ class Conv(Unit):
         self._open_share = max(np.count_nonzero(rows := made.rows) / rows.size, _LEAST_OPEN_SHARE)
         self._made, self._static_noise = made, functools.cache(self._estimate)
         self.power = mean_square(rows) / self._open_share
-        self.inlets = [Inlet(layer.node, made.shapes, layer.out_axis)]
+        # An error in the input reaches each output channel in proportion to its weights.
+        self._gains = next(iter(static.values()))[0].kernel.gains
+        felt = 1 + _COHERENT**2 * (COHERENT_WEIGHT if math.prod(made.timed_shape[2:]) > 1 else 1)
+        self.inlets = [Inlet(layer.node, made.shapes, layer.out_axis, self._gains / felt, coherent=_COHERENT)]
         self.shapes = {
             layer.x: seen.timed_shape,
             layer.weight: layer.stored_shape,
@@ -62,7 +68,8 @@ class Conv(Unit):
 
     def _estimate(self, form: Form) -> float:
         conv, _ = self._static[form]
-        return conv.kernel.input_noise(conv.before) + output_noise(self._made, conv.after) / self._open_share
+        own = output_noise(self._made, conv.after, self._gains) / self._open_share
+        return conv.kernel.input_noise(conv.before) + own
 
     def build(self, g: Builder, copy: ModelCopy, group: int, form: Form) -> dict[Value, Value]:
         if form.is_static or self._dense is None:

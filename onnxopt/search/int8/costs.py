@@ -78,12 +78,15 @@ class Costs:
         return kept, sum(self.gains[unit][form] for unit, form in kept.items()) - edges
 
     def _regions(self, assignment: Assignment) -> Iterator[tuple[Collection[Unit], float]]:
-        """The Convs that keep their channels last together, and the cost of their edges."""
+        """The Convs that keep their channels last together, and what their edges and other ops cost."""
+        sizes = self.quantizable.sizes
         convs = {unit: form for unit, form in assignment.items() if isinstance(unit, Conv)}
         for form, scheme in self.quantizable.schemes.items():
             static = {unit.nodes[0]: unit for unit, chosen in convs.items() if chosen is form}
             for region in scheme.regions.of(static) if static else ():
-                elements = sum(self.quantizable.sizes[value] for value in region.edges)
+                elements = sum(sizes[value] for value in region.edges) + sum(
+                    op.overhead * sizes[op.result] for op in region.ops
+                )
                 yield [static[op.node] for op in region.ops if op.is_conv], self.per_element * elements
         for units, elements in dense_regions([unit for unit, form in convs.items() if not form.is_static]):
             yield units, _LAYOUT_SHARE * self.per_element * elements

@@ -16,7 +16,8 @@ from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.values import Array, is_pinned, only_reader, readers, size
 from onnxopt.rewrite import Builder
 from onnxopt.search.int8.calibration import ActivationStats
-from onnxopt.search.int8.channels_last import entering, leaving, to_first, to_last
+from onnxopt.search.int8.channels_last import entering, leaving, to_first
+from onnxopt.search.int8.coherence import coherent_excess
 from onnxopt.search.int8.equalization import Equalization
 from onnxopt.search.int8.linear import Linear
 from onnxopt.search.int8.params import QuantParams
@@ -147,10 +148,15 @@ class Dense(Unit):
             return best(unsmoothed)
         if not self._has_rows:
             plain, better = best(unsmoothed), self._cross_validated(form)
+        elif self._is_conv and self._seen.halves():
+            plain, better = (self._across_samples(form, centres) for centres in (False, True))
         elif form.is_blockwise:
-            plain, better = best(unsmoothed), best(self._smoothings(form, zeros))
+            plain, better = best(unsmoothed), best(self._smoothings(form, zeros, self._seen))
         else:
-            plain, better = best(self._smoothings(form, zeros)), best(self._smoothings(form, self._mean))
+            plain, better = (
+                best(self._smoothings(form, zeros, self._seen)),
+                best(self._smoothings(form, self._mean, self._seen)),
+            )
         return better if better.noise < _WORTH_A_PASS * plain.noise else plain
 
     def _signs(self, form: Form) -> Array:
@@ -158,15 +164,15 @@ class Dense(Unit):
         choices = np.array([-1, 1] if form.rotates else [1], np.float32)
         return np.random.default_rng(0).choice(choices, len(self._mean))
 
-    def _smoothings(self, form: Form, centre: Array) -> Iterator[Smoothing]:
+    def _smoothings(self, form: Form, centre: Array, seen: ActivationStats) -> Iterator[Smoothing]:
         # With one scale for all tokens, a raised channel that turns loud coarsens them all.
         floor = Equalization.floor if form.is_per_token or form.is_blockwise else 1.0
         for strength in _STRENGTHS:
-            equalization = Equalization(self._seen.peaks - centre, self._weights.peaks, strength, floor)
+            equalization = Equalization(seen.peaks - centre, self._weights.peaks, strength, floor)
             room = equalization.overshoot if form is Form.STATIC else 1
             yield Smoothing(centre, self._signs(form) * equalization.divisors, form.rotates, room)
         if form.rotates:
-            yield self._balanced(form, self._seen.rows, centre)
+            yield self._balanced(form, seen.rows, centre)
 
     def _balanced(self, form: Form, rows: Array, centre: Array) -> Smoothing:
         divisors = balancing_divisors(rows - centre, self._weights.squares)
@@ -181,12 +187,35 @@ class Dense(Unit):
         smoothing = self._balanced(form, self._rows, zeros)
         return _Fit(self._estimate(form, smoothing, errors), smoothing)
 
+    def _across_samples(self, form: Form, centres: bool) -> _Fit:
+        """The best smoothing, with each half of the samples judged by the one that the other half gives.
+
+        Which channels of a deep Conv are loud depends on what the image shows.
+        """
+        first, second = self._seen.halves()
+        is_first = np.arange(len(self._rows)) * self._seen.row_count < first.row_count * len(self._rows)
+        candidates = (
+            self._smoothings(form, centres * seen.rows.mean(0), seen) for seen in (self._seen, first, second)
+        )
+        fits = []
+        for whole, of_first, of_second in zip(*candidates, strict=True):
+            errors = np.where(is_first[:, None], self._errors(form, of_second), self._errors(form, of_first))
+            fits.append(_Fit(self._estimate(form, whole, errors), whole))
+        return min(fits, key=lambda fit: fit.noise)
+
+    @property
+    def _is_conv(self) -> bool:
+        return self._siblings[0].layers[0].is_conv
+
     @property
     def _has_rows(self) -> bool:
         return self._seen.count >= _LEAST_ROWS * len(self._mean)
 
     def _estimate(self, form: Form, smoothing: Smoothing, errors: Array) -> float:
-        return self._mean_square(errors) + self._noise_of_tie(form, smoothing)
+        noise = self._mean_square(errors) + self._noise_of_tie(form, smoothing)
+        if self._is_conv:
+            noise += max(float(coherent_excess(errors) @ self._weights.shares), 0)
+        return noise
 
     def _errors(self, form: Form, smoothing: Smoothing) -> Array:
         """The errors of a form's results, simulated on some rows and output channels."""
@@ -288,7 +317,7 @@ class Dense(Unit):
         nodes = [copy.node(layer.node) for layer in layers]
         x, spatial = first_input(nodes[0]), len(self._seen.timed_shape) - 2
         if layers[0].is_conv:
-            x = to_last(g, x, spatial) if alone else entering(g, nodes[0], spatial)
+            x, smoothing = entering(g, nodes[0], spatial, smoothing, alone=alone)
         x = smoothing.build(g, x, is_private=not is_pinned(x) and set(readers(x)) == set(nodes))
         operands = () if form.is_blockwise else quantized(g, x, form, self._params(form, smoothing))
         replacements: dict[Value, Value] = {}

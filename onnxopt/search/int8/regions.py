@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ _ACTIVATIONS = frozenset({"Gelu", "HardSwish", "Sigmoid", "com.microsoft.Gelu", 
 _ONLY_THROUGHOUT = _ACTIVATIONS | {"Mul", "Split"}
 # Below these, x · gate(x) is within 0.003 of zero.
 _SILU_FLOOR, _GELU_FLOOR = -8.0, -3.5
+_ACTIVATION_OVERHEAD, _OVERHEADS = 0.6, {"Add": 0.2, "LeakyRelu": 0.7}
 
 
 class Line(NamedTuple):
@@ -107,6 +109,11 @@ class RegionOp:
     @property
     def values(self) -> tuple[Value, ...]:
         return *self.inputs, self.result
+
+    @functools.cached_property
+    def overhead(self) -> float:
+        """What an element costs more than in fp32, where the Conv before takes the op in, in region edges."""
+        return _ACTIVATION_OVERHEAD if self.floor > -math.inf else _OVERHEADS.get(kind(self.node), 0)
 
     @property
     def is_conv(self) -> bool:

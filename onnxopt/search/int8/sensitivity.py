@@ -27,8 +27,6 @@ from onnxopt.search.variants import VariantBuilder
 
 # An error this large says only that the unit must stay as it is.
 _RUINOUS = 10.0
-# Rounded weights err alike at neighbouring positions, so pooling does not average all of the noise away.
-_SYSTEMATIC = 0.2
 _DOUBT = 0.3
 # With fewer output values than this, one draw of noise says little, so each sample is gone over again.
 _FEW_OUTPUTS, _PASSES_FOR_FEW = 32, 3
@@ -112,7 +110,7 @@ def _noise(rng: np.random.Generator, inlet: Inlet, shape: Shape, mean_square: fl
     # In a loop, the shape may be another in each trip.
     is_in_a_loop = "Loop" in map(kind, holders(inlet.node))
     noise = rng.random(channels if is_in_a_loop else shape, np.float32) - np.float32(0.5)
-    noise += _SYSTEMATIC * (rng.random(channels, np.float32) - np.float32(0.5))
+    noise += inlet.coherent * (rng.random(channels, np.float32) - np.float32(0.5))
     return noise * np.sqrt(12 * mean_square * np.reshape(inlet.gain, (-1, *channels[1:])), dtype=np.float32)
 
 

@@ -5,6 +5,8 @@ They are SmoothQuant's scaling of the channels, a centring, and a Hadamard rotat
 
 from __future__ import annotations
 
+import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,10 +19,7 @@ from onnxopt.graph.values import Array, constant, rank
 from onnxopt.rewrite import Builder
 
 # A peak in one channel is spread over this many. More would gain little, and cost a larger product.
-_MIXED = 32
-_HADAMARD = np.float32(_MIXED**-0.5) * np.where(
-    np.bitwise_count(np.arange(_MIXED)[:, None] & np.arange(_MIXED)) % 2, np.float32(-1), np.float32(1)
-)
+_MIXED, _LEAST_MIXED = 32, 16
 # No channel's mean square is taken to be below this share of the median, as it may be loud elsewhere.
 _FLOOR = 0.1
 # The belief that the channels are alike counts as much as this many rows.
@@ -31,7 +30,15 @@ FOLDED = Mark[bool]("folded")
 
 
 def can_rotate(x: Value, channels: int) -> bool:
-    return channels % _MIXED == 0 and rank(x) is not None
+    return channels % _LEAST_MIXED == 0 and rank(x) is not None
+
+
+@functools.cache
+def _hadamard(channels: int) -> Array:
+    """The orthogonal matrix that mixes each block of these channels."""
+    places = np.arange(math.gcd(channels, _MIXED))
+    signs = np.where(np.bitwise_count(places[:, None] & places) % 2, -1, 1)
+    return np.asarray(signs / math.sqrt(len(places)), np.float32)
 
 
 def balancing_divisors(rows: Array, weight_squares: Array) -> Array:
@@ -70,9 +77,10 @@ class Smoothing:
         return np.asarray(self._rotated(weights) / self.divisors)
 
     def _rotated(self, array: Array) -> Array:
-        return np.asarray(
-            (array.reshape(-1, _MIXED) @ _HADAMARD).reshape(array.shape) if self.rotates else array
-        )
+        if not self.rotates:
+            return array
+        mixing = _hadamard(len(self.divisors))
+        return np.asarray((array.reshape(-1, len(mixing)) @ mixing).reshape(array.shape))
 
     def build(self, g: Builder, x: Value, *, is_private: bool) -> Value:
         """The smoothed form of x. If `is_private`, nothing else needs x as it is."""
@@ -92,8 +100,9 @@ class Smoothing:
         if not self.rotates:
             return x
         same, count = [0] * ((axes or 1) - 1), len(self.divisors)
-        blocks = g.op("Reshape", x, [*same, count // _MIXED, _MIXED])
-        return g.op("Reshape", g.op("MatMul", blocks, _HADAMARD), [*same, count])
+        mixing = _hadamard(count)
+        blocks = g.op("Reshape", x, [*same, count // len(mixing), len(mixing)])
+        return g.op("Reshape", g.op("MatMul", blocks, mixing), [*same, count])
 
 
 def _built(g: Builder, affine: Affine) -> Value:

@@ -17,14 +17,17 @@ from onnxopt.graph.values import Array
 from onnxopt.rewrite import Builder
 from onnxopt.search.int8.calibration import ActivationStats
 from onnxopt.search.int8.channels_last import to_first, to_last
+from onnxopt.search.int8.coherence import felt_square
 from onnxopt.search.int8.filters import Filters
 from onnxopt.search.int8.params import Encoding
 from onnxopt.search.int8.regions import RegionOp
 from onnxopt.search.int8.rounding import round_weights
-from onnxopt.search.int8.unit import ModelCopy, mean_square, some
+from onnxopt.search.int8.unit import ModelCopy, some
 
 # The accumulator has 32 bits, and the products need their share.
 _LARGEST_BIAS = 2.0**30
+# No output channel is taken to be quieter than this.
+_LEAST_GAIN = 0.02
 # A ConvTranspose's attributes that the Conv of its phases leaves out.
 _NOT_OF_PHASES = dict.fromkeys(("auto_pad", "kernel_shape", "output_padding", "strides"))
 
@@ -61,11 +64,18 @@ class Kernel:
         return self._in_pairs(patches.swapaxes(0, 1) / self._by_input(divisors))
 
     def input_noise(self, encoding: Encoding) -> float:
-        """The mean square of the error that rounding the input and the weights causes."""
+        """The noise that rounding the input and the weights causes."""
         weights, rows = some(self.weights(encoding.divisors), 1), self.rows(encoding.divisors, every=False)
         rounded = round_weights(weights, paired=self.has_pairs).values
-        error = encoding.params.snap(rows) @ rounded.swapaxes(1, 2) - rows @ weights.swapaxes(1, 2)
-        return float(error.var(1).mean())
+        errors = encoding.params.snap(rows) @ rounded.swapaxes(1, 2) - rows @ weights.swapaxes(1, 2)
+        return felt_square(errors - errors.mean(1, keepdims=True))  # The bias makes up for the mean.
+
+    @property
+    def gains(self) -> Array:
+        """The squared norm of each output channel's weights, as a multiple of the mean."""
+        squares = np.square(self._weights).reshape(len(self._weights), -1).sum(1)
+        by_channel = squares.reshape(-1, self.layer.out_channels).mean(0)
+        return np.maximum(by_channel / (by_channel.mean() or 1), _LEAST_GAIN)
 
     def stored(self, integers: Array) -> Array:
         """Numbers in the order of `weights`, as [output, input of a group, *kernel]."""
@@ -126,8 +136,10 @@ class StaticWeights:
         rounded = round_weights(
             weights, guide, paired=kernel.has_pairs, per_channel=self._per_channel, least=least
         )
-        errors = weights - rounded.values
-        biases = {conv: (conv.bias + errors @ own.mean(1)[..., None]).ravel() for conv, own in rows.items()}
+        biases = {}
+        for conv, own in rows.items():
+            exact, seen = (each.mean(1)[..., None] for each in (own, conv.before.params.snap(own)))
+            biases[conv] = (conv.bias + weights @ exact - rounded.values @ seen).ravel()
         return Filters(kernel.stored(rounded.integers), rounded.scale.ravel(), kernel.layer.groups), biases
 
     def build(self, g: Builder, copy: ModelCopy, conv: StaticConv) -> dict[Value, Value]:
@@ -145,7 +157,8 @@ class StaticWeights:
         return {RegionOp.at(node).result: conv.after.decode(g, y)}
 
 
-def output_noise(seen: ActivationStats, encoding: Encoding) -> float:
-    """The mean square of the error that quantizing a value causes."""
+def output_noise(seen: ActivationStats, encoding: Encoding, gains: Array | float = 1.0) -> float:
+    """The noise that quantizing a value causes. A channel of a small gain feels it the more."""
     rows = np.maximum(some(seen.rows), encoding.floor)
-    return mean_square(encoding.params.snap(rows / encoding.divisors) * encoding.divisors - rows)
+    errors = encoding.params.snap(rows / encoding.divisors) * encoding.divisors - rows
+    return felt_square(errors / np.sqrt(gains))

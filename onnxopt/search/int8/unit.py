@@ -82,6 +82,8 @@ class Inlet:
     gain: float | Array = 1.0
     # Whether the noise goes into the node's first input, and not into its result.
     is_input: bool = False
+    # The part of the noise that is the same at all positions, as a share of the rest's amplitude.
+    coherent: float = 0.2
 
 
 class ModelCopy:
