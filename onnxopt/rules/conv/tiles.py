@@ -87,10 +87,14 @@ def _convolve_in_blocks(
 
 
 def _spectra(g: Builder, conv: Convolution, transform: Array, *, outputs_first: bool) -> Value:
-    """G·w, with a row for each frequency. The runtime computes it at load."""
-    stored = conv.weights()
+    """G·w, as a matrix for each frequency. The runtime computes it at load."""
+    stored, transform = conv.weights(), transform.astype(np.float32)
     by_tap = stored.reshape(*stored.shape[:2], -1).transpose((2, 0, 1) if outputs_first else (2, 1, 0))
-    return g.op("MatMul", transform.astype(np.float32), by_tap.reshape(len(by_tap), -1))
+    if g.has("Einsum"):  # The runtime keeps the result of each step until it has folded them all.
+        return g.op("Einsum", transform, by_tap, equation="ft,tab->fab")
+    return g.op(
+        "Reshape", g.op("MatMul", transform, by_tap.reshape(len(by_tap), -1)), [-1, *by_tap.shape[1:]]
+    )
 
 
 class _StripProgram:
@@ -110,17 +114,9 @@ class _StripProgram:
         self._g, self._conv, self._method, self._rows = g, conv, method, rows
         self._algorithms = [algorithm for algorithm in algorithms if algorithm.span > 1]
         self._products = math.prod(algorithm.products for algorithm in algorithms)
-        self._weights = self._transformed_weights()
+        transform = functools.reduce(nested, algorithms).kernel
+        self._weights = _spectra(g, conv, transform, outputs_first=method.weights_first)
         self._bias = self._wide_bias(filled)
-
-    def _transformed_weights(self) -> Value:
-        layer, is_first = self._conv.layer, self._method.weights_first
-        transform = functools.reduce(nested, self._algorithms).kernel
-        sides = (
-            [layer.out_channels, layer.in_channels] if is_first else [layer.in_channels, layer.out_channels]
-        )
-        weights = _spectra(self._g, self._conv, transform, outputs_first=is_first)
-        return self._g.op("Reshape", weights, [self._products, *sides])
 
     def _wide_bias(self, filled: Value) -> Value | None:
         """The bias for a whole row of the last Gemm, which is far quicker than broadcasting it."""

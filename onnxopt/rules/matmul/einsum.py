@@ -15,7 +15,7 @@ def einsum_as_matmul(g: Builder, node: Node) -> Outcome:
     With one operand and no sum it is a Transpose.
     """
     inputs = given_inputs(node)
-    if len(inputs) > 2 or (parsed := einsum_labels(node)) is None:
+    if len(inputs) > 2 or all(map(is_constant, inputs)) or (parsed := einsum_labels(node)) is None:
         return None
     terms, result = parsed
     if len(inputs) == 1:

@@ -38,6 +38,8 @@ _SURE = 1.2
 _LEAST_STAKE = 2 * NOISE
 # Each choice has won on its own already, so the whole model only has to agree, and need not prove it again.
 _LEAST_SPEEDUP = 1 + NOISE / 2
+# The peak is mostly at load, when the runtime holds each weight in this many forms.
+_COPIES_AT_LOAD = 3
 # The bytes that `--low-memory` lets a choice add.
 _FEW_BYTES = 4096
 
@@ -254,6 +256,6 @@ class ChoiceSearch:
         guarded = () if self._guard is None else self._guard.choices
         kept = [each for each in self._kept if each.id in guarded] or self._kept
         kept = sorted(kept, key=lambda each: each.measurement.gain / max(each.measurement.added_bytes, 1))
-        freed = itertools.accumulate(each.measurement.added_bytes for each in kept)
+        freed = itertools.accumulate(_COPIES_AT_LOAD * each.measurement.added_bytes for each in kept)
         enough = next((count for count, total in enumerate(freed, start=1) if total >= excess), math.inf)
         return kept[: int(min(max(enough, least), len(kept) // 3 + 1))]
