@@ -42,6 +42,7 @@ ORDER = {
         "resizes",
         "shuffles",
         "slices",
+        "taps",
         "upsampling",
     ),
     "fusion": ("pad", "scale_and_shift"),

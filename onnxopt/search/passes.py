@@ -17,6 +17,7 @@ _PASSES = {
     "linear_layers_with_bias": 0.5,
     "norm_in_place": 0.55,
     "conv_1d_as_2d": 0.65,
+    "taps_before_resize": 0.75,
     _SPREADING: 1.0,
 }
 # The choices that make Convs of Convs, so that int8 gains on top of what they gain.

@@ -309,3 +309,40 @@ def test_separable_max_pool(attributes, fires):
 def test_a_prelu_with_only_tiny_slopes_stays():
     text = "(float[N,2,3,3] x) => (float[N,2,3,3] y) { y = PRelu(x, a) }"
     check(text, a=np.full((2, 1, 1), 1e-5, np.float32), choose={"prelu_by_relu": ""}, becomes=["PRelu"])
+
+
+@pytest.mark.parametrize(
+    ("resize", "conv", "kernel", "fires"),
+    [
+        ('<mode="linear">(x, "", by3)', "pads=[1,1,1,1]", (3, 3), True),
+        ('<mode="cubic">(x, "", "", sizes)', "pads=[2,0,1,1], dilations=[2,1], strides=[1,2]", (3, 2), True),
+        (
+            '<mode="linear", coordinate_transformation_mode="align_corners">(x, "", "", sizes)',
+            "",
+            (1, 5),
+            True,
+        ),
+        ('<mode="nearest">(x, "", by3)', "pads=[1,1,1,1]", (3, 3), True),
+        ('<mode="linear">(x, "", slightly)', "pads=[1,1,1,1]", (3, 3), False),
+        ('<mode="linear">(x, "", by3)', "pads=[2,2,2,2]", (3, 3), False),
+        ('<mode="linear">(x, "", by3)', "", (1, 1), False),
+    ],
+)
+def test_taps_before_resize(resize, conv, kernel, fires):
+    text = f"""(float[N,3,H,W] x) => (float[N,2,?,?] y) {{
+        front = Shape<end=2>(x)  sizes = Concat<axis=0>(front, side)
+        r = Resize{resize}  y = Conv{f"<{conv}>" if conv else ""}(r, w, b) }}"""
+    parts = {"by3": [1.0, 1, 3, 3], "slightly": [1.0, 1, 1.2, 2], "side": [11, 14], "b": weights(2)}
+    sizes = (*SIZES, {"N": 1, "H": 1, "W": 1})
+    chosen(
+        "taps_before_resize", text, "all parts", fires=fires, sizes=sizes, w=weights(2, 3, *kernel), **parts
+    )
+
+
+@pytest.mark.parametrize("variant", ["all parts", "not the first part", "not the last part"])
+def test_taps_before_the_resized_parts_of_a_pyramid(variant):
+    text = """(float[N,2,H,W] x) => (float[N,3,H,W] y) { sizes = Shape(x)
+        a = GlobalAveragePool(x)  c = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)
+        p = Resize<mode="linear">(a, "", "", sizes)  q = Resize<mode="linear">(c, "", "", sizes)
+        all = Concat<axis=1>(p, x, q)  y = Conv<pads=[1,1,1,1]>(all, w, b) }"""
+    chosen("taps_before_resize", text, variant, w=weights(3, 6, 3, 3), b=weights(3))

@@ -11,7 +11,7 @@ from onnxopt.graph.window import Window
 from onnxopt.rules.conv.bilinear import Bilinear, direct, fourier, nested, winograd
 
 # The cost of moving one number, in multiply-adds.
-_MOVE = 10
+MOVE = 10
 # The numbers that fit in a core's own cache, and those that it can keep in the shared one.
 _OWN_CACHE, _SHARED_CACHE = 2**19, 2**21
 # The estimates are rough, so anything this close to the best is timed.
@@ -46,7 +46,7 @@ class Problem:
 
     @property
     def plain_cost(self) -> float:
-        return (self.pixels + _MOVE) * self.outputs * self.inputs * math.prod(self.window.kernel)
+        return (self.pixels + MOVE) * self.outputs * self.inputs * math.prod(self.window.kernel)
 
 
 @dataclass(frozen=True)
@@ -84,10 +84,10 @@ class TileMethod:
         else:
             is_apt = tiles <= 100 if self.weights_first else tiles > 32 and (fits or tiles <= _STRIP)
         transforms = sum(
-            inputs * (a.span + 1.5 * _MOVE) + outputs * (a.outputs + _MOVE) for a in algorithms if a.span > 1
+            inputs * (a.span + 1.5 * MOVE) + outputs * (a.outputs + MOVE) for a in algorithms if a.span > 1
         )
-        per_product = inputs * outputs + _MOVE * inputs + transforms
-        fetching: float = _MOVE * inputs * outputs
+        per_product = inputs * outputs + MOVE * inputs + transforms
+        fetching: float = MOVE * inputs * outputs
         if self.weights_first:  # The weights are not rearranged, but the tiles must fill whole vectors.
             tiles, fetching = tiles + -tiles % _BLOCK, fetching / 3
         return _TILE_HANDICAP * products * (tiles * per_product + fetching) if is_apt else math.inf
@@ -102,8 +102,8 @@ def _cost_in_blocks(problem: Problem, algorithm: Bilinear, tiles: int) -> float:
         or batch * tiles * algorithm.products * (inputs + outputs) > _SHARED_CACHE
     ):
         return math.inf
-    transforms = inputs * (algorithm.span + 4 * _MOVE) + outputs * (algorithm.outputs + 3 * _MOVE)
-    per_product = batch * tiles * (inputs * outputs + transforms) + _MOVE * inputs * outputs
+    transforms = inputs * (algorithm.span + 4 * MOVE) + outputs * (algorithm.outputs + 3 * MOVE)
+    per_product = batch * tiles * (inputs * outputs + transforms) + MOVE * inputs * outputs
     return _BLOCKS_HANDICAP * algorithm.products * per_product
 
 
@@ -131,8 +131,8 @@ class RowMethod:
             is_apt = not has_large_weights or buffers > _SHARED_CACHE
         else:
             is_apt = (has_large_weights or problem.is_threaded) and buffers <= 2 * _SHARED_CACHE
-        moves = _MOVE * (4 * inputs + 3 * outputs)
-        return pixels * (filters + moves) + _MOVE * self.span * filters if is_apt else math.inf
+        moves = MOVE * (4 * inputs + 3 * outputs)
+        return pixels * (filters + moves) + MOVE * self.span * filters if is_apt else math.inf
 
 
 _TILES = {
