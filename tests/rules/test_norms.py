@@ -146,3 +146,10 @@ def test_a_batchnorm_goes_into_convs_unless_one_pads():
     parts = {"options": ORT, "a": weights(3, 4, 1, 1), "b": weights(4, 2, 3, 3), **batchnorm(4)}
     check(text.format([0] * 4), becomes=["Conv", "Conv"], **parts)
     check(text.format([1] * 4), declines="padding", **parts)
+
+
+@pytest.mark.parametrize(("outputs", "count"), [("", 0), (", float[?,?,16] a", 1)])
+def test_a_stream_goes_through_a_split_whose_parts_all_stay_in_it(outputs, count):
+    start = "t = MatMul(x, e)  a, b = Split<axis=1>(t, lengths)  s0 = Concat<axis=1>(b, a)"
+    after = stream(start, outputs=outputs, lengths=[1, 3], sizes=[{"S": 4}])
+    assert centrings(after) == 2 * count

@@ -242,3 +242,11 @@ def test_a_variance_that_cancels_is_recognized_only_over_features(axis, is_recog
         deviation = Sqrt(floored)  centred = Sub(x, mean)  y = Div(centred, deviation) }}"""
     after = check(text, eps=1e-6, declines=None if is_recognized else "rounding noise")
     assert ("normalization" in after.rules) == is_recognized
+
+
+@pytest.mark.parametrize(("slope", "products"), [(1.702, 1), (100.0, 2)])
+def test_the_layers_round_a_quick_gelu_take_its_slope(slope, products):
+    text = """(float[N,4] x) => (float[N,4] y) {
+        h = MatMul(x, w)  m = Mul(h, slope)  s = Sigmoid(m)  a = Mul(h, s)  y = MatMul(a, v) }"""
+    after = check(text, options={"target": "ort-cpu"}, slope=slope, w=weights(4, 6), v=weights(6, 4))
+    assert after.ops.count("Mul") == products

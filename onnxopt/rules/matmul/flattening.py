@@ -11,7 +11,7 @@ from onnx_ir import Graph, Node, Value
 
 from onnxopt.analysis.reshapes import constant_view
 from onnxopt.analysis.sizes import SizeUnavailable, SizeWriter, known_dims, origins_in
-from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
+from onnxopt.graph.nodes import first_input, given_inputs, kind, operand, upstream
 from onnxopt.graph.ops import ELEMENTWISE, RESHAPING
 from onnxopt.graph.shapes.symbols import Symbolic
 from onnxopt.graph.values import (
@@ -66,9 +66,14 @@ class _MatrixWriter:
         self._reshaped: dict[Value, Value] = {}
         # Each size is read off the first value that has it, so that no Reshape waits for its own readers.
         self._origins = origins_in(g.graph.inputs)
+        # A Reshape to an output would be a copy, and one inside the last norm would keep it from being fused.
+        ends = [node for node in g.graph if any(map(is_pinned, node.outputs))]
+        self._last = {*ends, *upstream((node.outputs[0] for node in ends), _is_in_formula)}
 
     def visit(self, node: Node) -> None:
-        if (found := _bias_after(node)) and self._can_restore(node.outputs[0]):
+        if node in self._last:
+            return
+        if (found := _bias_after(node)) and found[0] not in self._last and self._can_restore(node.outputs[0]):
             self._write_gemm(node, *found)
         elif not any(value in self._flat for value in node.inputs):
             return
@@ -95,7 +100,7 @@ class _MatrixWriter:
             return
         with contextlib.suppress(SizeUnavailable):
             reshaped = self._restored(self._flat[source], result)
-            if static_dim(result, -1) == static_dim(source, -1) and not is_pinned(result):
+            if static_dim(result, -1) == static_dim(source, -1):
                 self._record(node, [self._flat[source]])
             else:
                 self._reshaped[result] = reshaped
@@ -172,9 +177,9 @@ def _bias_after(product: Node) -> tuple[Node, Value] | None:
 
 
 def _works_row_by_row(node: Node) -> bool:
-    """Whether it maps each row by itself. An output does not count, as the Reshape to it would be a copy."""
+    """Whether it maps each row by itself."""
     result, op = node.outputs[0], kind(node)
-    if not all(value.dtype == FLOAT and _has_width(value) and not is_pinned(value) for value in node.outputs):
+    if not all(value.dtype == FLOAT and _has_width(value) for value in node.outputs):
         return False
     if op in ELEMENTWISE:
         leading = known_dims(result)[:-1]
@@ -191,6 +196,12 @@ def _works_row_by_row(node: Node) -> bool:
         has_vectors = all(rank(value) == 1 and is_constant(value) for value in given_inputs(node)[1:])
         return operand(node, "axis") in last and has_vectors and (op == "Split" or len(node.outputs) == 1)
     return op == "MatMul" and as_linear(node) is not None
+
+
+def _is_in_formula(node: Node) -> bool:
+    """Whether it may be a step of a spelled-out norm or activation, as a residual Add is not."""
+    is_residual = kind(node) in ("Add", "Sum") and sum(not is_constant(term) for term in node.inputs) > 1
+    return (kind(node) in ELEMENTWISE or kind(node) == "ReduceMean") and not is_residual
 
 
 def _has_width(value: Value) -> bool:

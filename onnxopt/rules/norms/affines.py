@@ -98,3 +98,19 @@ def _folded(g: Builder, affine: Affine, fan: Fan, scale: Array, shift: Array) ->
         replacements[layer.node.outputs[0]] = result
     g.consume(*affine.nodes, *fan.between, *(layer.node for layer in fan.layers))
     return g.replace_values(replacements)
+
+
+@rule(op("Add", op("Mul"), name="last"), stage=Stage.FINISH)
+@reorders()
+def scale_and_shift_in_one_pass(g: Builder, last: Node) -> Outcome:
+    """s·x + c = BatchNormalization(x), for constants along the second axis, such as those of a group norm."""
+    chain = chain_to(last.outputs[0])
+    count, channels = rank(chain.x) or 0, static_dim(chain.x, 1)
+    if count < 3 or not channels or chain.x.dtype != FLOAT or len(chain.nodes) < 2:
+        return None
+    if (vectors := chain.along(1 - count, channels)) is None:
+        return None
+    g.consume(*chain.nodes)
+    scale, shift = (vector.astype(np.float32) for vector in vectors)
+    mean, variance = np.zeros_like(scale), np.ones_like(scale)
+    return g.replace(g.op("BatchNormalization", chain.x, scale, shift, mean, variance, epsilon=0.0))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 import numpy as np
 from onnx_ir import Node, Value
 
@@ -80,6 +83,10 @@ def _own_layer(each: Channels) -> Layer | None:
     return layer if only_reader(layer.weight) and layer.bias().shape == (layer.out_channels,) else None
 
 
+def _shapes_of(value: Value) -> list[Node]:
+    return [node for node in readers(value) if kind(node) == "Shape"]
+
+
 class _StreamWriter:
     """Writes a stream again, with its mean taken off."""
 
@@ -98,14 +105,16 @@ class _StreamWriter:
         """Replacements for the results of the norms, and for those of the Shapes that read the stream."""
         stream = self._stream
         computed = (each for each, inputs in stream.members.items() if inputs or each in self._layers)
-        members = {each.value.producer(): each for each in computed}
+        members: dict[Node | None, list[Channels]] = defaultdict(list)
+        for each in computed:
+            members[each.value.producer()].append(each)
         norms = {norm.result.producer(): norm for norm in stream.norms}
-        shapes = {n: each for each in members.values() for n in readers(each.value) if kind(n) == "Shape"}
+        shapes = {n: each for parts in members.values() for each in parts for n in _shapes_of(each.value)}
         old = {*members, *shapes, *(node for norm in stream.norms for node in norm.nodes)}
         results = [node.outputs[0] for node in (*norms, *shapes) if node]
         for node in upstream(results, lambda node: node.graph is self._g.graph):
             if node in members:
-                self._centred[members[node]] = self._member(node, members[node])
+                self._write(node, members[node])
             elif node in shapes:
                 self._equal[node.outputs[0]] = self._g.op("Shape", self._centred[shapes[node]], like=node)
             if node in norms:
@@ -114,10 +123,14 @@ class _StreamWriter:
                 self._g.consume(node)
         return {value: self._equal[value] for value in results}
 
-    def _member(self, node: Node, result: Channels) -> Value:
-        if (layer := self._layers.get(result)) is None:
-            centred = {each.value: self._of(each) for each in self._stream.members[result]}
-            return self._copy(node, centred)
+    def _write(self, node: Node, results: list[Channels]) -> None:
+        if layer := self._layers.get(results[0]):
+            self._centred[results[0]] = self._layer(layer)
+            return
+        copy = self._copy(node, {each.value: self._of(each) for each in self._stream.members[results[0]]})
+        self._centred |= {each: copy[node.outputs.index(each.value)] for each in results}
+
+    def _layer(self, layer: Layer) -> Value:
         weights, bias = layer.weights(), layer.bias()
         x = self._equal.get(layer.x, layer.x)
         made = layer.rebuild(self._g, x, weights - weights.mean(axis=1, keepdims=True), bias - bias.mean())
@@ -142,7 +155,7 @@ class _StreamWriter:
         if not as_rms:
             made = {norm.x: x}
             for node in upstream([norm.result], set(norm.nodes).__contains__):
-                made[node.outputs[0]] = self._copy(node, made)
+                made[node.outputs[0]] = self._copy(node, made)[0]
             return made[norm.result]
         scale, shift = (array.astype(np.float32) for array in _parameters(norm))
         if g.has("RMSNormalization"):
@@ -151,6 +164,6 @@ class _StreamWriter:
             result = g.op("Mul", normalized(g, x, norm.axes, norm.epsilon, is_centred=False).result, scale)
         return g.op("Add", result, shift) if shift.any() else result
 
-    def _copy(self, node: Node, changes: dict[Value, Value]) -> Value:
+    def _copy(self, node: Node, changes: dict[Value, Value]) -> Sequence[Value]:
         inputs = (value and changes.get(value, self._equal.get(value, value)) for value in node.inputs)
-        return self._g.op(kind(node), *inputs, like=node)
+        return self._g.node(kind(node), *inputs, like=node).outputs

@@ -16,7 +16,7 @@ _POOLING = frozenset({"GlobalAveragePool", "ReduceMean"})
 # f(s·x + c) = s·f(x) + c, for s and c by channel.
 AVERAGING = PICKING | _POOLING | {"Concat"}
 # f(x + y) = f(x) + f(y), in the inputs that have the channels.
-LINEAR = AVERAGING - {"Split"} | {"Add", "AveragePool", "Div", "Mul", "Neg", "Pad", "ReduceSum", "Sub", "Sum"}
+LINEAR = AVERAGING | {"Add", "AveragePool", "Div", "Mul", "Neg", "Pad", "ReduceSum", "Sub", "Sum"}
 _JOINING = frozenset({"Add", "Concat", "Sub", "Sum"})
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from onnx_ir import Value
 
 from onnxopt.analysis.moments import Norm, layer_norm_of
 from onnxopt.graph.nodes import kind
@@ -39,11 +42,18 @@ def stream_at(start: Channels) -> Stream:
                 pending.append(other)
     members = dict(found)
     for each in needed:
-        needed += members.pop(each, ())
+        if inputs := members.pop(each, []):
+            # A Split is copied whole or not at all.
+            needed += [*inputs, *(each._replace(value=part) for part in _siblings(each.value))]
     inflows = list(
         dict.fromkeys(each for inputs in members.values() for each in inputs if each not in members)
     )
     return Stream(members, inflows, [norm for each in (*members, *inflows) for norm in norms[each]])
+
+
+def _siblings(value: Value) -> Sequence[Value]:
+    node = value.producer()
+    return () if node is None else node.outputs
 
 
 def _inputs(result: Channels) -> list[Channels]:
@@ -67,4 +77,4 @@ def _read_by(each: Channels, norms: list[Norm]) -> tuple[list[Channels], bool]:
     measuring = {n for n in readers(each.value) if kind(n) == "Shape" and n.graph is each.value.graph}
     others = [node for node in readers(each.value) if node not in normalizing | measuring]
     results = [result for node in others for result in passed_on(each, node, LINEAR) if _inputs(result)]
-    return results, is_pinned(each.value) or len(results) < len(others)
+    return results, is_pinned(each.value) or len(results) < sum(len(node.outputs) for node in others)

@@ -1,9 +1,13 @@
 from __future__ import annotations
 
+from dataclasses import replace
+
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.activations import GATES, Gated, agree, as_gated, spelled_out
+from onnxopt.analysis.affine import as_biased
 from onnxopt.analysis.algebra import ALGEBRAIC
+from onnxopt.analysis.layer import as_layer
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import given_inputs, kind, operand
 from onnxopt.graph.ops import COMMUTATIVE
@@ -11,6 +15,8 @@ from onnxopt.graph.values import FLOAT, is_constant, rank, scalar
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 
 _NODES_IN_TORCH = {"Erf": 5, "Tanh": 8}
+# With a slope further from 1, α·x could overflow or vanish where the result does not.
+_STEEPEST = 16
 
 
 @rule(op({"Erf", "Tanh"}, op(ALGEBRAIC, shared=True), name="core"))
@@ -47,6 +53,21 @@ def hard_swish_op(g: Builder, x: Value, gate: Node) -> Outcome:
     if not (agree(operand(gate, "alpha"), 1 / 6, x) and operand(gate, "beta") == 0.5):
         return None
     return g.replace(g.op("HardSwish", x))
+
+
+@rule(op("Sigmoid", op(ALGEBRAIC, shared=True), name="core"), stage=Stage.RUNTIME)
+@reorders()
+def quick_gelu_as_silu(g: Builder, core: Node) -> Outcome:
+    """x · Sigmoid(α·x) = SiLU(α·x) / α, whose kernel takes half the time, after a layer that takes α in."""
+    found = as_gated(core)
+    if found is None or found.x.dtype != FLOAT or found.slope == 1:
+        return None
+    biased = as_biased(found.x)
+    layer = as_layer((biased.x if biased else found.x).producer())
+    if layer is None or not 1 / _STEEPEST <= found.slope <= _STEEPEST:
+        return None
+    silu = spelled_out(g, g.op("Mul", found.x, found.slope), "Sigmoid", 1)
+    return _replace(g, replace(found, factor=found.factor / found.slope), silu)
 
 
 @rule(op(GATES, name="core"), stage=Stage.FUSE)

@@ -3,6 +3,7 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.reshapes import constant_view
 from onnxopt.analysis.selection import sliced
 from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand
 from onnxopt.graph.ops import RESHAPING
@@ -97,14 +98,15 @@ def merge_gathers(g: Builder, outer: Node, inner: Node, x: Value, first: Value, 
 
 @rule(op("Gather", "x", const("picks"), name="node"))
 def whole_gather(g: Builder, node: Node, x: Value, picks: Value) -> Outcome:
-    """Gather(x, [0, 1, ..., n − 1]) = x, and Gather(x, 0) = Squeeze(x) on an axis of size 1."""
+    """Gather(x, [0, 1, ..., n − 1]) = x, or a Reshape of x if the indices have another rank."""
     axis = operand(node, "axis")
     if (length := static_dim(x, axis)) is None or size(picks) != length or not 0 < length <= SMALL:
         return None
     array = constant(picks)
-    if array is None or array.ndim > 1 or np.any(array % length != np.arange(length)):
+    if array is None or np.any(array.ravel() % length != np.arange(length)):
         return None
-    return g.replace(x if array.ndim else g.op("Squeeze", x, axes=[axis % (rank(x) or 1)]))
+    view = constant_view(g, x, dims(node.outputs[0]) or ())
+    return None if view is None else g.replace(view)
 
 
 @rule(op("Pad", op("Pad", "x", name="inner"), name="outer"))
