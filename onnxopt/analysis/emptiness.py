@@ -29,6 +29,11 @@ def never_empty(value: Value, axes: Iterable[int]) -> bool:
     return shape is not None and _are_positive([shape[axis] for axis in axes], value)
 
 
+def demanded_by(nodes: Iterable[Node]) -> set[Dim]:
+    """The dynamic sizes that these nodes demand to be positive."""
+    return {size for node in nodes for size in _demands(node) if not isinstance(size, int)}
+
+
 def leaves_pixels(pool: Node) -> bool:
     """Whether the pool's result has pixels. Unlike a Conv, it may make none of an image that is too small."""
     if kind(pool) in GLOBAL_POOLS:
@@ -100,7 +105,7 @@ def _positive_before(value: Value) -> set[Dim]:
     pending = [value]
     for each in pending:
         if (node := each.producer()) is not None and len(pending) < _LOOKBACK:
-            found.update(size for size in _demands(node) if not isinstance(size, int))
+            found |= demanded_by([node])
             pending += [v for v in given_inputs(node) if v.producer() is not None and v not in pending]
     return found
 

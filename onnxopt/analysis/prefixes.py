@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from onnx_ir import DataType, Graph, Node, Value
 
-from onnxopt.analysis.propagation import rebuild
+from onnxopt.analysis.propagation import rebuild, sources
 from onnxopt.analysis.selection import passable_sources, selection
 from onnxopt.analysis.sizes import known_dims
 from onnxopt.analysis.subaxis import SubAxis
@@ -46,10 +46,10 @@ def prefix_steps(
     """
     steps: dict[Node, Step] = {}
     for node in reversed(graph):
-        if node in fixed or len(node.outputs) != 1:
+        if node in fixed or (len(node.outputs) != 1 and kind(node) != "Split"):
             continue
         step = Step(node, [dict(claim) for claim in sums.get(node) or _first_lane(node)], {})
-        for axis, bound in _needed(node.outputs[0], steps).items():
+        for axis, bound in _needed(node.outputs, steps).items():
             found = [axis] if norms.get(node) == {axis: bound} else _source_axes(node, axis)
             if found is not None:
                 step.result[axis] = bound
@@ -74,10 +74,11 @@ def _first_lane(node: Node) -> list[Claim]:
     return claims
 
 
-def _needed(value: Value, steps: Mapping[Node, Step]) -> Claim:
-    """The most that any reader of the value reads, on the axes that none reads whole."""
-    claims = [steps[reader].inputs[index] if reader in steps else {} for reader, index in value.uses()]
-    if is_pinned(value) or not claims:
+def _needed(values: Sequence[Value], steps: Mapping[Node, Step]) -> Claim:
+    """The most that any reader of the values reads, on the axes that none reads whole."""
+    uses = (use for value in values for use in value.uses())
+    claims = [steps[reader].inputs[index] if reader in steps else {} for reader, index in uses]
+    if any(map(is_pinned, values)) or not claims:
         return {}
     shared = (axis for axis in claims[0] if all(axis in claim for claim in claims))
     bounds = {axis: frozenset[int]().union(*(claim[axis] for claim in claims)) for axis in shared}
@@ -85,7 +86,8 @@ def _needed(value: Value, steps: Mapping[Node, Step]) -> Claim:
 
 
 def _source_axes(node: Node, axis: int) -> list[int | None] | None:
-    found = passable_sources(node, SubAxis(axis, known_dims(node.outputs[0])[axis]))
+    find = sources if kind(node) == "Split" else passable_sources
+    found = find(node, SubAxis(axis, known_dims(node.outputs[0])[axis]))
     if found is None or not all(sub_axis is None or sub_axis.is_whole_axis for sub_axis in found):
         return None
     return [None if sub_axis is None else sub_axis.axis for sub_axis in found]
@@ -121,11 +123,11 @@ def prefix_patch(g: Builder, steps: Sequence[Step], numbers: Sequence[Value]) ->
 
     replacements = {}
     for step in steps:
-        old = step.node.outputs[0]
         inputs = [v and read(v, claim) for v, claim in zip(step.node.inputs, step.inputs, strict=True)]
-        (new,) = rebuild(g, step.node, inputs, [within(old, step.result)])
-        short[old] = new, step.result
-        if not step.result:
-            replacements[old] = new
+        made = rebuild(g, step.node, inputs, [within(old, step.result) for old in step.node.outputs])
+        for old, new in zip(step.node.outputs, made, strict=True):
+            short[old] = new, step.result
+            if not step.result:
+                replacements[old] = new
     g.consume(*(step.node for step in steps))
     return g.replace_values(replacements)

@@ -13,7 +13,7 @@ from onnxopt.graph.edits import sort
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import given_inputs, nested, owner, subgraphs
 from onnxopt.graph.shapes.inference import FAULT, infer
-from onnxopt.graph.values import all_readers, dims, graph_of, is_constant, name_of
+from onnxopt.graph.values import all_readers, dims, elements, graph_of, is_constant, name_of
 from onnxopt.rewrite.apply import apply
 from onnxopt.rewrite.builder import Context
 from onnxopt.rewrite.index import Index
@@ -38,6 +38,11 @@ _MOST_CUSTOM_REWRITES_PER_NODE = 5
 _NO_END = "the rewrites did not come to an end"
 # The name under which a shape formula that raises is listed among the rules that did.
 _INFERENCE = "shape_inference"
+
+
+def _facts(value: Value) -> object:
+    """What inference knows of the value."""
+    return dims(value), elements(value)
 
 
 @dataclass(frozen=True)
@@ -219,7 +224,7 @@ class Driver:
     def _commit(self, site: Site, proposal: Proposal) -> list[Node]:
         patch, place, before = proposal.patch, site.place, records(reversed(proposal.removed.nodes))
         pairs = patch.replacements.items()
-        self._touch(old for old, new in pairs if is_constant(new) or dims(old) != dims(new))
+        self._touch(old for old, new in pairs if is_constant(new) or _facts(old) != _facts(new))
         self._stale.update(node for _, new in pairs if (node := new.producer()))
         above = (value.producer() for node in proposal.removed.nodes for value in given_inputs(node))
         below = (reader for old in patch.replacements for reader in all_readers(old))

@@ -331,3 +331,41 @@ def test_heads_that_are_copied_anyway_are_read_from_the_copy():
     text = """(float[N,3,2,8] a, float[N,2,8,S] k) => (float[N,2,3,S] y, float[N,2,3,8] q) {
         q = Transpose<perm=[0,2,1,3]>(a)  y = MatMul(q, k) }"""
     check(text, options=ORT, becomes=["Transpose", "MatMul"])
+
+
+def test_heads_that_come_tokens_first_are_read_in_place():
+    text = """(float[3,N,16] a, float[4,N,16] b) => (float[N,2,3,4] y) {
+        q1 = Reshape(a, stack)  q2 = Transpose<perm=[1,0,2]>(q1)  q = Reshape(q2, queries)
+        k1 = Reshape(b, stack)  k2 = Transpose<perm=[1,2,0]>(k1)  k = Reshape(k2, keys)  y = MatMul(q, k) }"""
+    targets = {"stack": [0, -1, 8], "queries": [-1, 2, 3, 8], "keys": [-1, 2, 8, 4]}
+    check(text, options=ORT, becomes=["Reshape", "Reshape", "FusedMatMul"], **targets)
+
+
+@pytest.mark.parametrize(("axis", "reshapes"), [(2, 0), (0, 4)])
+def test_heads_come_out_of_the_batch(axis, reshapes):
+    text = f"""(float[N,2,3,8] a) => (float[N,2,3,8] y) {{ b = Abs(a)  c = Tanh(a)
+        q = Reshape(a, stack)  k = Reshape(b, stack)  v = Reshape(c, stack)  t = Transpose<perm=[0,2,1]>(k)
+        r = MatMul(q, t)  s = Div(r, root)  p = Softmax<axis={axis}>(s)  o = MatMul(p, v)  y = Reshape(o, apart) }}"""
+    sizes = [{"N": 1}, {"N": 3}]
+    after = check(text, stack=[-1, 3, 8], apart=[-1, 2, 3, 8], root=3.0, sizes=sizes)
+    assert after.ops.count("Reshape") == reshapes
+
+
+OPEN = """size = Shape(x)  length = Gather(size, second)  places = Range(start, length, second)
+    seen = GreaterOrEqual(places, least)  m = Where(seen, zero, fill)  z = Add(s, m)  p = Softmax(z)"""
+
+
+@pytest.mark.parametrize("least", [0, 1])
+def test_a_mask_that_hides_nothing_goes(least):
+    assert ("Where" in attend(OPEN, second=1, start=0, least=least).ops) == bool(least)
+
+
+def test_a_mask_of_zeros_stays_if_it_may_broadcast():
+    softmax = "size = Shape(other)  m = ConstantOfShape(size)  z = Add(s, m)  p = Softmax(z)"
+    attend(softmax, inputs=", float[T,1] other", sizes=[{"S": 1, "T": 3}], declines="may broadcast")
+
+
+@pytest.mark.parametrize(("widths", "products"), [([64, 64], 2), ([120, 8], 1)])
+def test_a_projection_that_is_split_comes_apart(widths, products):
+    text = """(float[N,64] x) => (float[N,?] a, float[N,?] b) { p = MatMul(x, w)  a, b = Split<axis=1>(p, widths) }"""
+    assert check(text, options=ORT, w=weights(64, 128), widths=widths).ops.count("MatMul") == products

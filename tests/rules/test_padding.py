@@ -72,6 +72,12 @@ def test_padding_gets_no_keys_or_values(opset):
     assert short_weights(result) == {"wq": 0, "wk": 2, "wv": 2, "wo": 0}
 
 
+def test_the_keys_are_cut_before_a_rotation():
+    turned = "k9 = MatMul(x, wk) a9, b9 = Split<axis=2>(k9) c9 = Neg(b9) k0 = Concat<axis=2>(c9, a9)"
+    result = checked(encoder(projections=APART.replace("k0 = MatMul(x, wk)", turned)))
+    assert short_weights(result)["wk"] == 2
+
+
 def test_a_classifier_leaves_the_padding_out_altogether():
     result = checked(encoder("y = Gather<axis=1>(o5b, first)", "N,64"))
     assert short_weights(result)["wo"] == 2
@@ -104,7 +110,7 @@ def test_a_mask_that_the_caller_has_no_say_in_is_left():
     proto = encoder(
         projections=MERGED, mask="Identity(causal)", causal=np.triu(np.full((6, 6), LOWEST, "f"), 1)
     )
-    assert not {"separate_projections", "skip_padding"} & set(checked(proto).rules)
+    assert "skip_padding" not in checked(proto).rules
 
 
 def test_a_second_run_and_the_portable_target_skip_nothing():

@@ -165,3 +165,10 @@ WEIGHED = "product = Mul(w, stack)  y = ReduceSum<keepdims=0>(product, axis)"
 def test_sum_of_stack(w, y, axis, nodes, fires):
     options = {"target": "ort-cpu", "only": ["sum_of_stack"]}
     assert bool(check(STACK % (w, y, axis, nodes), options=options, axis=[axis], v2=[2]).rules) == fires
+
+
+@pytest.mark.parametrize(("last", "is_one"), [([-1, 2, 4, 3], True), ([-1, 2, 3, 4], False)])
+def test_a_transpose_between_reshapes_of_other_axes(last, is_one):
+    text = """(float[N,2,3,4] x) => (float[N,2,?,?] y) {
+        j = Reshape(x, first)  t = Transpose<perm=[0,2,1]>(j)  y = Reshape(t, last) }"""
+    assert (check(text, first=[-1, 3, 4], last=last).ops == ["Transpose"]) == is_one

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx_ir import Node
+from onnx_ir import Graph, Node
 
 from onnxopt.graph.equation import einsum_labels
-from onnxopt.graph.nodes import DYNAMIC, given_inputs, input_at, kind, operand, symbolic_operand
+from onnxopt.graph.nodes import DYNAMIC, given_inputs, input_at, kind, operand, owner, symbolic_operand
 from onnxopt.graph.ops import BROADCASTING, CONVOLUTIONS, POOLS, UNARY
 from onnxopt.graph.shapes.facts import Misfit, Partial
 from onnxopt.graph.shapes.symbols import (
@@ -22,6 +22,7 @@ from onnxopt.graph.shapes.symbols import (
     broadcast,
     function_of,
     maximum,
+    note_not_negative,
     product,
     quotient,
 )
@@ -241,7 +242,12 @@ def _windows(node: Node, source: Dims) -> Partial:
     if not source:
         return weight and [None, weight[0], *[None] * (len(weight) - 2)]
     channels = source[1] if kind(node) in POOLS else weight[0] if weight else None
-    return [source[0], channels, *(_window_count(node, axis, size) for axis, size in enumerate(source[2:]))]
+    counts = [_window_count(node, axis, size) for axis, size in enumerate(source[2:])]
+    # Every run gets to a node of the main graph, and a Conv rejects an input that is too short.
+    if kind(node) not in POOLS and isinstance(node.graph, Graph) and owner(node.graph) is None:
+        for count in filter(None, counts):
+            note_not_negative(count)
+    return [source[0], channels, *counts]
 
 
 def _window_count(node: Node, axis: int, length: Dim) -> Dim | None:

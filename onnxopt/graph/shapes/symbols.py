@@ -26,6 +26,8 @@ class _Atom(int):
     def __init__(self, _: int) -> None:
         # What it is a function of, if anything.
         self.definition: _Call = ("", ())
+        # The least size that it has in any run that the model accepts.
+        self.least = 0
         # The functions whose youngest atom this is. They are kept here so that they go when the model does.
         self.functions: dict[_Call, Symbolic] = {}
 
@@ -94,7 +96,15 @@ class Symbolic:
         common = math.gcd(divisor, *(n for monomial, n in self.terms.items() if monomial))
         whole = _collect((monomial, n // divisor) for monomial, n in self.terms.items())
         rest = _collect((monomial, n % divisor // common) for monomial, n in self.terms.items())
-        return whole if isinstance(rest, int) else whole + function_of("floor", rest, divisor // common)
+        return whole if isinstance(rest, int) else whole + _floor(rest, divisor // common)
+
+
+def _floor(dividend: Symbolic, divisor: int) -> Dim:
+    """A rounded quotient. ⌊(⌊a / m⌋ + c) / n⌋ is ⌊(a + m·c) / (m·n)⌋, so that strides compose."""
+    variable = dividend - dividend.terms.get((), 0)
+    if len(inner := _operands(variable, "floor")) == 2:
+        return (inner[0] + inner[1] * (dividend - variable)) // (int(inner[1]) * divisor)
+    return function_of("floor", dividend, divisor)
 
 
 def _written(coefficient: int, monomial: Monomial) -> list[int]:
@@ -131,7 +141,7 @@ def function_of(name: str, *arguments: Hashable) -> Symbolic:
 
 
 def _operands(dim: Dim, name: str) -> list[Dim]:
-    """What `dim` is the minimum, maximum or broadcast of: just itself, if it is no such thing."""
+    """What `dim` is this function of, such as the minimum: just itself, if it is no such thing."""
     if isinstance(dim, Symbolic) and len(dim.terms) == 1:
         ((monomial, coefficient),) = dim.terms.items()
         function, arguments = monomial[0].definition
@@ -203,7 +213,21 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether a ≤ b at every size."""
     pairs = itertools.product({a, *_operands(a, "min")}, {b, *_operands(b, "max")})
-    return any(min(_terms(high - low).values()) >= 0 for low, high in pairs)
+    return any(_is_never_negative(high - low) for low, high in pairs)
+
+
+def _is_never_negative(dim: Dim) -> bool:
+    terms = _terms(dim).items()
+    grows = all(coefficient >= 0 for monomial, coefficient in terms if monomial)
+    return grows and sum(n * math.prod(atom.least for atom in monomial) for monomial, n in terms) >= 0
+
+
+def note_not_negative(dim: Dim) -> None:
+    """Learn that the size, if it is a symbol less a number, is 0 or more in every run."""
+    offset = _terms(dim).get((), 0)
+    (monomial, coefficient), *others = _terms(dim - offset).items()
+    if not others and coefficient == len(monomial) == 1:
+        monomial[0].least = max(monomial[0].least, -offset)
 
 
 def minimum(a: Dim, b: Dim) -> Dim:

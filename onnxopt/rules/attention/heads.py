@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from onnx_ir import Node, Value
 
-from onnxopt.analysis.reshapes import constant_view
-from onnxopt.analysis.sizes import known_dims, size_of
+from onnxopt.analysis.rearrangement import as_rearrangement
+from onnxopt.analysis.reshapes import constant_view, reshape
+from onnxopt.analysis.sizes import SizeUnavailable, known_dims, measured_by, size_of
 from onnxopt.graph.nodes import first_input, kind, operand, perm_of
-from onnxopt.graph.ops import RESHAPES
+from onnxopt.graph.ops import RESHAPES, VIEWS
 from onnxopt.graph.values import dims, only_reader, rank
 from onnxopt.rewrite import Builder
 
@@ -73,10 +75,35 @@ def strided_product(g: Builder, a: Value, b: Value, like: Node | None = None) ->
         source, order = untransposed(factor)
         if order in (BY_HEAD, BY_HEAD_TRANSPOSED) and only_reader(factor):
             source, order = _tokens_first(g, source), with_tokens_first(order)
+        elif order not in _STRIDED:
+            source, order = _stacked_by_token(g, factor) or (source, order)
         if order in _STRIDED:
             flags |= {f"transBatch{side}": 1, f"trans{side}": int(_STRIDED[order])}
         factors.append(source if order in _STRIDED else factor)
     return g.op("com.microsoft.FusedMatMul", *factors, like=like, **flags) if flags else None
+
+
+def _stacked_by_token(g: Builder, factor: Value) -> tuple[Value, tuple[int, ...]] | None:
+    """The factor as a Transpose of [token, batch, head, depth], if Reshapes and Transposes make it of that.
+
+    torch.nn.MultiheadAttention has its tokens first, and stacks the heads into the batch.
+    """
+    chain: list[Node] = []
+    value = factor
+    while (node := value.producer()) is not None and kind(node) in VIEWS and only_reader(value):
+        chain.insert(0, node)
+        value = first_input(node)
+    batch, heads, rows, columns = known_dims(factor)
+    for found in filter(None, (as_rearrangement(chain[start:]) for start in range(len(chain)))):
+        if (found.sizes, found.perm) == ((rows, batch * heads, columns), (1, 0, 2)):
+            shape, order = (rows, batch, heads, columns), with_tokens_first(BY_HEAD)
+        elif (found.sizes, found.perm) == ((columns, batch * heads * rows), (1, 0)):
+            shape, order = (columns, batch, heads, rows), with_tokens_first(BY_HEAD_TRANSPOSED)
+        else:
+            continue
+        with contextlib.suppress(SizeUnavailable):
+            return reshape(g, found.source, shape, at_hand=measured_by(chain)), order
+    return None
 
 
 def with_tokens_first(order: Sequence[int]) -> tuple[int, ...]:

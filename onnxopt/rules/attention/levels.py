@@ -6,22 +6,29 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
+from onnxopt.analysis.axis_flow import largest_index
 from onnxopt.graph.nodes import fill_of, first_input, given_inputs, kind
 from onnxopt.graph.ops import PICKING
-from onnxopt.graph.values import Array, constant, scalar, size
+from onnxopt.graph.values import FLOAT, SHAPE_TYPES, Array, constant, numpy_dtype, scalar, size
 
 # Added to any score in float32, a number of this size leaves nothing of the score.
 ABSORBING = 1e30
 # And one of this size leaves nearly all its digits.
 _HARMLESS = 128
-_ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
+_ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "And": np.logical_and}
+_MASK_TYPES = (*SHAPE_TYPES, FLOAT)
 _LARGEST_CONSTANT = 2**22
 _MOST_PAIRS = 256
 _DEEPEST = 10
 
 
 def levels(value: Value, depth: int = _DEEPEST) -> Array | None:
-    """Every number that a float32 may hold, or None if that is not known."""
+    """Every number that a mask may hold, or None if that is not known."""
+    found = _levels_by_op(value, depth)
+    return np.array([False, True]) if found is None and value.dtype == ir.DataType.BOOL else found
+
+
+def _levels_by_op(value: Value, depth: int) -> Array | None:
     node = value.producer()
     if node is None or not depth:
         array = constant(value) if (size(value) or 0) <= _LARGEST_CONSTANT else None
@@ -29,19 +36,32 @@ def levels(value: Value, depth: int = _DEEPEST) -> Array | None:
     if kind(node) in PICKING:
         return levels(first_input(node), depth - 1)
     if kind(node) == "Cast":
-        return np.array([0, 1], np.float32) if first_input(node).dtype == ir.DataType.BOOL else None
+        # Other casts round or overflow, in ways that runtimes do not agree on.
+        inner = levels(first_input(node), depth - 1)
+        is_exact = inner is not None and value.dtype in _MASK_TYPES and np.isin(inner, (0, 1)).all()
+        return inner.astype(numpy_dtype(value)) if inner is not None and is_exact else None
+    if kind(node) == "GreaterOrEqual":
+        is_sure = scalar(node.inputs[1]) == 0 and largest_index(first_input(node)) is not None
+        return np.array([True]) if is_sure else None
+    if kind(node) == "Where":
+        test, *branches = (levels(source, depth - 1) for source in given_inputs(node))
+        taken = [
+            each for each, truth in zip(branches, (True, False), strict=True) if test is None or truth in test
+        ]
+        known = [each for each in taken if each is not None]
+        return np.unique(np.concatenate(known)) if known and len(known) == len(taken) else None
     if kind(node) == "ConstantOfShape":
         return fill_of(node).ravel()
     if kind(node) == "Trilu":
         inner = levels(first_input(node), depth - 1)
         return None if inner is None else np.append(inner, np.float32(0))
-    if kind(node) != "Where" and kind(node) not in _ARITHMETIC:
+    if kind(node) not in _ARITHMETIC:
         return None
-    a, b = (levels(source, depth - 1) for source in given_inputs(node)[-2:])
+    a, b = (levels(source, depth - 1) for source in given_inputs(node))
     if a is None or b is None or a.size * b.size > _MOST_PAIRS:
         return None
     with np.errstate(all="ignore"):
-        return np.unique(np.append(a, b) if kind(node) == "Where" else _ARITHMETIC[kind(node)].outer(a, b))
+        return np.unique(_ARITHMETIC[kind(node)].outer(a, b))
 
 
 def leave_every_row(masks: tuple[Value, ...]) -> bool:

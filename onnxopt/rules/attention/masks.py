@@ -6,12 +6,22 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import given_inputs, kind
-from onnxopt.graph.values import FLOAT, only_reader, rank, scalar
+from onnxopt.graph.values import FLOAT, dims, only_reader, rank, scalar
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
-from onnxopt.rules.attention.levels import ABSORBING, leave_every_row
+from onnxopt.rules.attention.levels import ABSORBING, leave_every_row, levels
 from onnxopt.rules.attention.structure import as_scores, attention_at, guard_of, scores_of
 
 _GUARD = op("Where", op("IsNaN", op("Softmax", name="softmax", shared=True)))
+
+
+@rule(op("Add", "scores", "mask", name="add"))
+def open_mask(g: Builder, add: Node, scores: Value, mask: Value) -> Outcome:
+    """scores + mask = scores, for a mask of zeros, as exporters compute one where the model is given none."""
+    if as_scores(scores) is None or (found := levels(mask)) is None or found.any():
+        return None
+    if dims(add.outputs[0]) != dims(scores):
+        return Declined("the mask may broadcast the scores")
+    return g.replace(scores)
 
 
 @rule(_GUARD)

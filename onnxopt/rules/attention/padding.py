@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 from onnx_ir import Graph, Node, Value
 
-from onnxopt.analysis.affine import as_biased
 from onnxopt.analysis.batch import is_layer
 from onnxopt.analysis.layer import Layer, as_layer
 from onnxopt.analysis.prefixes import Claim, Step, prefix_patch, prefix_steps
 from onnxopt.analysis.sizes import SizeUnavailable
-from onnxopt.graph.nodes import first_input, kind, operand, reads, upstream
+from onnxopt.graph.nodes import kind, reads, upstream
 from onnxopt.graph.ops import MEASURES
-from onnxopt.graph.values import rank, static_dim
-from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, op, rule
-from onnxopt.rules.attention.heads import BY_HEAD_TRANSPOSED, projection
+from onnxopt.graph.values import rank
+from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, rule
 from onnxopt.rules.attention.hidden import end_of_needed, hidden_keys
 from onnxopt.rules.attention.structure import Attention, attention_at
 
@@ -45,28 +42,6 @@ def skip_padding(g: Builder, graph: Graph) -> Outcome:
         return prefix_patch(g, _steps(graph, groups), [_open_keys(g, group[0]) for group in groups])
     except SizeUnavailable:
         return Declined("a Reshape or an Expand on the way needs a size that no value holds")
-
-
-@rule(op("Softmax", name="softmax"), stage=Stage.RESTRUCTURE)
-def separate_projections(g: Builder, softmax: Node) -> Outcome:
-    """Split(x · [Q K V] + b) = x·Q + b₁, x·K + b₂, x·V + b₃, so that `skip_padding` can spare K and V."""
-    attention = attention_at(softmax) if g.target.runs(Stage.RUNTIME) else None
-    if attention is None or (keys := projection(attention.scores.keys, BY_HEAD_TRANSPOSED)) is None:
-        return None
-    if (split := keys.producer()) is None or kind(split) != "Split" or operand(split, "axis") % 3 != 2:
-        return None
-    biased = as_biased(first_input(split))
-    layer = as_layer((biased.x if biased else first_input(split)).producer())
-    if layer is None or not is_wide(layer) or not may_be_padded(g, attention.scores.masks):
-        return None
-    edges = np.cumsum([static_dim(part, 2) or 0 for part in split.outputs])
-    if kind(layer.node) != "MatMul" or edges[-1] != layer.out_channels:
-        return None
-    parts = [g.op("MatMul", layer.x, w) for w in np.split(layer.matrix(), edges[:-1], 1)]
-    if biased is not None:
-        parts = [g.op("Add", x, b) for x, b in zip(parts, np.split(biased.bias, edges[:-1]), strict=True)]
-    g.consume(layer.node, split)
-    return g.replace_values(dict(zip(split.outputs, parts, strict=True)))
 
 
 def is_wide(layer: Layer | None) -> bool:

@@ -5,8 +5,9 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.emptiness import proven_nonzero
 from onnxopt.analysis.reshapes import constant_view
+from onnxopt.analysis.sizes import known_dims
 from onnxopt.analysis.views import axes_of, moves_data, view_by
-from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand
+from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand, perm_of
 from onnxopt.graph.ops import REDUCTIONS, RESHAPING, UNARY, VIEWS
 from onnxopt.graph.shapes.symbols import Dim, are_related, at_most, product, quotient
 from onnxopt.graph.values import constant, dims, elements, only_reader, rank
@@ -113,6 +114,23 @@ def reshape_into_gather(g: Builder, node: Node, gather: Node, x: Value, indices:
     if (*source[:axis], *numbers, *source[axis + 1 :]) != wanted or np.prod(numbers) != array.size:
         return None
     return g.replace(g.op("Gather", x, array.reshape(numbers), like=gather))
+
+
+@rule(op("Reshape", op("Transpose", op("Reshape", "x", name="join"), name="turn"), name="split"))
+def transpose_between_reshapes(g: Builder, split: Node, turn: Node, join: Node, x: Value) -> Outcome:
+    """Reshape(Transpose(Reshape(x))) = Transpose(x), if the Reshapes join and split axes that do not move.
+
+    torch.export transposes the keys of an attention in this way.
+    """
+    source, perm = known_dims(x), perm_of(turn)
+    fixed = next((axis for axis, origin in enumerate(perm) if axis != origin), 0)
+    moved = known_dims(join.outputs[0])[fixed:]
+    if not moved or source[-len(moved) :] != moved:
+        return None
+    leading = len(source) - len(moved)
+    order = [*range(leading), *(axis - fixed + leading for axis in perm[fixed:])]
+    is_same = dims(split.outputs[0]) == tuple(source[axis] for axis in order)
+    return g.replace(g.op("Transpose", x, perm=order, like=turn)) if is_same else None
 
 
 @rule(op("Transpose", op("Transpose", "x", name="inner", shared=True), name="outer"))
