@@ -120,7 +120,7 @@ class LastPosition(Conversion):
         node, declared = value.producer(), value.shape
         if node is not None and kind(node) == "If" and not readers(value):
             for branch in subgraphs(node):
-                self._cut(model, branch, branch.outputs[node.outputs.index(value)])
+                self._cut(model, branch, _own_output(model, branch, node.outputs.index(value)))
             set_dims(value, None)
             infer(node)
         else:
@@ -148,6 +148,20 @@ def _holds_channels(value: Value, axis: int) -> bool:
                 return True
             pending.append((source, at))
     return False
+
+
+def _own_output(model: Model, graph: Graph, index: int) -> Value:
+    """The graph's output in this place. If it stands in another place too, an Identity takes this one."""
+    value = graph.outputs[index]
+    if list(graph.outputs).count(value) == 1:
+        return value
+    copy = ir.Node("", "Identity", [value], version=model.opset)
+    copy.name = model.node_names.claim(f"{value.name}/Identity")
+    result = graph.outputs[index] = copy.outputs[0]
+    result.name, result.shape = model.value_names.claim(f"{value.name}_copy"), value.shape
+    graph.append(copy)
+    infer(copy)
+    return result
 
 
 def _last_token(g: Builder, value: Value) -> Value:

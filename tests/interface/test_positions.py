@@ -85,3 +85,15 @@ def test_an_output_that_only_looks_like_tokens_is_not_zeroed(length, other, node
     h, z = run(rewrite(before, zero_padding="keep").proto, feed)
     assert not h[:, 2:].any()
     assert_same(run(before, feed)[1:], [z])
+
+
+def test_a_branch_that_returns_one_value_twice_keeps_the_other_whole():
+    text = """(float[N,S,4] x, bool c) => (float[N,S,9] logits, float[N,S,9] whole) {
+        logits, whole = If(c) <
+            then_branch = a () => (float[N,S,9] p, float[N,S,9] p) { p = MatMul(x, w) },
+            else_branch = b () => (float[N,S,9] q, float[N,S,9] r) { q = MatMul(x, w)  r = Tanh(q) }> }"""
+    before = model(text, w=weights(4, 9))
+    after, _ = optimize(before, last_position="logits", verify=False)
+    feed = feed_for(before, {"N": 2, "c": True})
+    product = feed["x"] @ weights(4, 9)
+    assert_same([product[:, -1:], product], run(after, feed))
