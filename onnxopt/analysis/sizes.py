@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from onnxopt.graph.shapes.symbols import Dim, Symbolic, quotient
 from onnxopt.graph.values import Dims, dims, is_float, is_pinned, rank, readers, static_dim
 from onnxopt.rewrite import Builder
 from onnxopt.rewrite.builder import Unavailable
+
+_USUAL_LENGTH = 64
 
 
 class SizeUnavailable(Unavailable):
@@ -32,6 +35,11 @@ class Origin(NamedTuple):
 def known_dims(value: Value | None) -> Dims:
     """The proven dims, which are empty if the rank is unknown."""
     return dims(value) or ()
+
+
+def usual_size(shape: Dims) -> int:
+    """The number of elements, if each dynamic dim has a usual length."""
+    return math.prod(dim if isinstance(dim, int) else _USUAL_LENGTH for dim in shape)
 
 
 def origins_in(values: Iterable[Value]) -> dict[Dim, Origin]:

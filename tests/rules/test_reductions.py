@@ -73,3 +73,30 @@ def test_many_columns_are_gathered_as_rows(rows, count, transposes):
     text = f"(float[N,{rows},70,1] x) => (float[N,{rows},3,{count},1] y) {{ y = Gather<axis=2>(x, i) }}"
     after = check(text, options=ORT, i=(np.arange(3)[:, None] + np.arange(count)) % 70 - 1, sizes=BATCHES)
     assert after.ops.count("Transpose") == transposes
+
+
+@pytest.mark.parametrize(
+    ("shape", "other", "is_squeezed"),
+    [
+        ("N,4,256,1", (), True),
+        ("N,4,256,1,1", (4, 1, 1, 1), True),
+        ("N,4,8,1", (), False),
+        ("N,1,1024", (), False),
+    ],
+)
+def test_a_broadcast_drops_last_axes_of_size_one(shape, other, is_squeezed):
+    text = f"(float[{shape}] x) => (float[{shape}] y) {{ y = Sub(c, x) }}"
+    assert ("Squeeze" in check(text, options=ORT, c=weights(*other), sizes=BATCHES).ops) == is_squeezed
+
+
+def test_the_epsilon_of_a_norm_stays_where_the_runtime_fuses_it():
+    text = "(float[N,1024,4] x) => (float[N,1024,1] y) { m = ReduceMean<axes=[2]>(x)  y = Add(m, c) }"
+    check(text, options=ORT, c=0.5, becomes=["ReduceMean", "Add"])
+
+
+@pytest.mark.parametrize(
+    ("target", "becomes"), [([1, 1, 2], "Concat"), ([1, 1, 8], "Expand"), ([1, 1, 1, 2], "Expand")]
+)
+def test_a_short_repeat_is_a_concat(target, becomes):
+    text = f"(float[N,512,1] x) => (float[{','.join('?' * len(target))}] y) {{ y = Expand(x, target) }}"
+    check(text, options=ORT, target=target, becomes=[becomes])

@@ -4,10 +4,11 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import Biased, as_biased
+from onnxopt.analysis.layer import as_layer
 from onnxopt.analysis.moments import NORMS, ROOTS, norms_at, reduced_axes
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import given_inputs, kind
-from onnxopt.graph.values import FLOAT, dims, is_constant, is_pinned, only_reader, rank, readers
+from onnxopt.graph.values import FLOAT, SMALL, dims, is_constant, is_pinned, only_reader, rank, readers, size
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 
 _SUMS = frozenset({"Add", "Sum"})
@@ -31,6 +32,8 @@ def skip_norm(g: Builder, core: Node) -> Outcome:
         x, skip, biased = _terms(add)
         if not dims(x) == dims(skip) == dims(norm.x):
             return Declined("one of the two may be broadcast, which the kernel gets wrong")
+        if biased and (layer := as_layer(biased.x.producer())) and (size(layer.weight) or 0) >= SMALL:
+            biased = None  # `tokens_as_matrix` gives that bias to a Gemm, which adds it for less.
         x, bias = (biased.x, biased.bias) if biased else (x, None)
         needs_sum = is_pinned(norm.x) or any(reader not in norm.nodes for reader in readers(norm.x))
         op_type = "SkipLayerNormalization" if norm.is_centred else "SkipSimplifiedLayerNormalization"

@@ -6,7 +6,6 @@ axes before those hold two rows or more, which a batch of 1 does not.
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +15,14 @@ from onnxopt.analysis.emptiness import never_empty
 from onnxopt.analysis.moments import reduced_axes
 from onnxopt.analysis.reshapes import reshape
 from onnxopt.analysis.rounding import Sink, reorders
-from onnxopt.analysis.sizes import known_dims, size_of
+from onnxopt.analysis.sizes import known_dims, size_of, usual_size
 from onnxopt.graph.nodes import first_input, kind, operand, perm_of
 from onnxopt.graph.shapes.symbols import product
 from onnxopt.graph.values import FLOAT, Dims, rank, readers, scalar
 from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
 
-# Fewer numbers take less time than calling several kernels does. A dynamic dim counts as a usual length.
-_LEAST_SIZE, _USUAL_LENGTH = 4096, 64
+# Fewer numbers take less time than calling several kernels does.
+_LEAST_SIZE = 4096
 # A shorter row does not fill a vector.
 _SHORTEST_ROW = 16
 
@@ -43,16 +42,12 @@ def _parts_of(node: Node) -> _Parts | None:
         return None
     shape = known_dims(x)
     parts = _Parts(shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :])
-    return parts if _usual_size(shape[1:]) >= _LEAST_SIZE else None
-
-
-def _usual_size(shape: Dims) -> int:
-    return math.prod(dim if isinstance(dim, int) else _USUAL_LENGTH for dim in shape)
+    return parts if usual_size(shape[1:]) >= _LEAST_SIZE else None
 
 
 def _is_slow_in_the_middle(parts: _Parts) -> bool:
     may_be_one_row = all(dim == 1 or not isinstance(dim, int) for dim in parts.outer)
-    return bool(parts.outer) and may_be_one_row and _usual_size(parts.inner) >= _SHORTEST_ROW
+    return bool(parts.outer) and may_be_one_row and usual_size(parts.inner) >= _SHORTEST_ROW
 
 
 @rule(op({"ReduceL2", "ReduceSumSquare"}, "x", name="node"), stage=Stage.FINISH)
@@ -60,7 +55,7 @@ def _is_slow_in_the_middle(parts: _Parts) -> bool:
 def sum_of_squares(g: Builder, node: Node, x: Value) -> Outcome:
     """ReduceSumSquare(x) = ReduceSum(x · x), and ReduceL2 is the root of that."""
     parts = _parts_of(node)
-    if parts is None or _usual_size(parts.inner or parts.reduced) < _SHORTEST_ROW:
+    if parts is None or usual_size(parts.inner or parts.reduced) < _SHORTEST_ROW:
         return None
     axes, keeps_dims, turn = reduced_axes(node) or (), operand(node, "keepdims"), x.producer()
     if turn is not None and kind(turn) == "Transpose" and keeps_dims:
