@@ -87,6 +87,10 @@ class _Walk:
 
     def _predict(self, assignment: Assignment) -> Prediction:
         kept, saving = self._costs.pruned(assignment)
+        # The 1x1 Convs of a static region that does not pay may still gain as dense layers.
+        lost = (unit for unit, form in assignment.items() if form.is_static and unit not in kept)
+        if dense := {u: form for u in lost for form in reversed(self._forms[u]) if not form.is_static}:
+            kept, saving = self._costs.pruned(kept | dense)
         return Prediction(kept, math.sqrt(sum(self._square(*pair) for pair in kept.items())), saving)
 
     def _price(self, now: Prediction, unit: Unit, form: Form | None) -> float:
