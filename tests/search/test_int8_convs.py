@@ -7,7 +7,7 @@ import pytest
 
 from onnxopt.search.int8.coherence import COHERENT_WEIGHT, felt_square
 from onnxopt.search.int8.unit import Form
-from tests.kit import FakeTimer, model, weights
+from tests.kit import FakeTimer, feed_for, model, weights
 from tests.search.networks import bottleneck, samples
 from tests.search.test_int8 import forms, optimize, quantize, said, unseen_error
 from tests.search.test_int8_layers import error_on, stored
@@ -62,6 +62,7 @@ def kernels(proto, tmp_path):
         ("p = HardSwish(a)", Form.STATIC_THROUGHOUT),
         ("h = HardSwish(a) m = Mul(h, half) p = Add(m, half)", Form.STATIC_THROUGHOUT),
         ("l, r = Split<axis=1>(a) p = Concat<axis=1>(r, l)", Form.STATIC_THROUGHOUT),
+        ("n = BatchNormalization(a, gamma, b, b, variance) p = Relu(n)", Form.STATIC_THROUGHOUT),
         ("p = LeakyRelu<alpha=0.2>(a)", Form.STATIC),
         ('p = Resize<mode="nearest">(a, "", whole)', Form.STATIC),
         ('p = Resize<mode="nearest">(a, "", broken)', Form.STATIC),
@@ -71,7 +72,10 @@ def kernels(proto, tmp_path):
 def test_a_region_goes_on_through(only, between, form, target, tmp_path):
     only(form)
     scales = {"whole": np.float32([1, 1, 2, 3]), "broken": np.float32([1, 1, 1.5, 1.5])}
-    after = quantize(before := sandwich(between, **scales), max_error=0.2, target=target, only=["cleanup"])
+    norm = {"gamma": weights(32) * (np.arange(32) > 0), "variance": np.ones(32, np.float32)}
+    after = quantize(
+        before := sandwich(between, **scales, **norm), max_error=0.2, target=target, only=["cleanup"]
+    )
     assert set(forms(after).values()) == {form.key} and 0 < unseen_error(before, after.proto) < 0.05
     assert not {"HardSigmoid", "HardSwish"} & set(after.ops)
     if target == "ort-cpu":
@@ -251,3 +255,45 @@ def test_smoothing_is_not_trusted_where_each_sample_has_other_loud_channels(only
         feeds = [samples(before, 1, index, gain)[0] for index, gain in enumerate(gains)]
         estimates.append(said(quantize(before, samples=feeds, max_error=1), "int8 layer")["y"].data["error"])
     assert estimates[1] > 2 * estimates[0]
+
+
+@pytest.mark.parametrize(
+    ("start", "is_padded"), [("p = Neg(x)", True), ("p = Transpose<perm=[0,3,1,2]>(x)", False)]
+)
+def test_a_strided_conv_pads_only_an_input_that_has_its_channels_first(only, start, is_padded):
+    only(Form.STATIC)
+    before = model(
+        f"(float[N,3,3,3] x) => (float[N,16,1,1] y) {{ {start} y = Conv<strides=[2,2]>(p, w) }}", w=weights(16, 3, 3, 3)
+    )  # fmt: skip
+    ops = quantize(before, max_error=1).ops
+    assert "QLinearConv" in ops and ("Pad" in ops) == is_padded
+
+
+@pytest.mark.parametrize(("group", "form"), [(1, "static"), (32, "fp32")])
+def test_operation_counts_leave_narrow_groups_in_fp32(group, form):
+    before = model(
+        f"(float[N,64,16,16] x) => (float[N,128,10,10] y) {{ y = Conv<group={group}>(x, w) }}", w=weights(128, 64 // group, 7, 7)
+    )  # fmt: skip
+    assert forms(quantize(before)) == {"y": form}
+
+
+@pytest.mark.parametrize(
+    ("height", "settings", "is_conv"),
+    [
+        ("6", "strides=[2,2]", True),
+        ("H", "pads=[1,1,1,1], count_include_pad=1", True),
+        ("H", "strides=[3,3]", False),
+        ("6", "pads=[1,1,1,1]", False),
+        ("6", "strides=[2,2], ceil_mode=1", False),
+    ],
+)
+def test_an_average_pool_runs_as_a_depthwise_conv(only, height, settings, is_conv):
+    only(Form.STATIC)
+    before = model(
+        f"""(float[N,16,{height},6] x) => (float[N,16,?,?] y) {{
+            a = Conv(x, w) r = Relu(a) p = AveragePool<kernel_shape=[3,3], {settings}>(r) y = Conv(p, v) }}""",
+        w=weights(16, 16, 1, 1), v=weights(16, 16, 1, 1, seed=1),
+    )  # fmt: skip
+    *feeds, unseen = (feed_for(before, {"N": 4, "H": 6}, seed) for seed in range(9))
+    after = quantize(before, samples=feeds, only=["cleanup"])
+    assert ("AveragePool" not in after.ops) == is_conv and 0 < error_on(unseen, before, after.proto) < 0.04

@@ -70,7 +70,7 @@ def leaving(g: Builder, conv: Node, y: Value, spatial: int) -> dict[Value, Value
     copies = {result: y}
     for node in _tail(result):
         result = node.outputs[0]
-        if (affine := _along_channels(node)) is not None:
+        if (affine := along_channels(node)) is not None:
             built = replace(affine, x=copies[affine.x]).build(g)
             assert built is not None
             copies[result] = built
@@ -80,9 +80,10 @@ def leaving(g: Builder, conv: Node, y: Value, spatial: int) -> dict[Value, Value
     return {result: to_first(g, copies[result], spatial)}
 
 
-def _along_channels(node: Node) -> Affine | None:
-    """A scale and shift for each channel, such as a BatchNormalization, as it is with the channels last."""
-    if (affine := as_affine(node)) is None or (count := static_dim(affine.x, 1)) is None:
+def along_channels(node: Node) -> Affine | None:
+    """A scale and shift for each channel, such as a BatchNormalization, in vectors or single numbers."""
+    affine = as_affine(node)
+    if affine is None or (rank(affine.x) or 0) < 3 or (count := static_dim(affine.x, 1)) is None:
         return None
     vectors = affine.along(1 - (rank(affine.x) or 0), count)
     if vectors is None or any(narrowed(vector, affine.x) is None for vector in vectors):
@@ -98,7 +99,7 @@ def _tail(result: Value) -> list[Node]:
     def is_ready(node: Node) -> bool:
         if node.graph is not result.graph or node in nodes:
             return False
-        if (affine := _along_channels(node)) is not None:
+        if (affine := along_channels(node)) is not None:
             return affine.x in values
         return kind(node) in ELEMENTWISE and all(
             v in values or (is_constant(v) and rank(v) in (0, 1) and size(v) == 1) for v in given_inputs(node)

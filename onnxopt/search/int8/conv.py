@@ -54,6 +54,10 @@ class Conv(Unit):
             layer.node.outputs[0]: made.timed_shape,
         }
         self.input_size, self.result_size = math.prod(seen.timed_shape), math.prod(made.timed_shape)
+        # The runtime has no direct kernel for groups of several channels, and gathers each tap of each group.
+        is_grouped = 1 < layer.groups < max(layer.in_channels, layer.out_channels)
+        pixels = self.result_size // layer.out_channels
+        self.gathered_taps = is_grouped * pixels * layer.groups * math.prod(layer.stored_shape[2:])
         self.weights_before = self.weights_after = math.prod(layer.stored_shape)
         self.sources, self.sinks = (
             (sources(layer.node), sinks(layer.node)) if dense else (frozenset(), frozenset())

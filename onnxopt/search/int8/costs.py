@@ -31,6 +31,7 @@ from onnxopt.search.plan import ORIGINAL, Decision
 # costs to convert an element, in milliseconds.
 _PER_PRODUCT = 1.2e-8
 _PER_ELEMENT = 3e-7
+_PER_GATHERED_TAP = 2.5e-6
 # The milliseconds that such a core takes for a unit of work in fp32.
 _PER_WORK = 3e-8
 # A short sum leaves most of an int8 kernel idle, as in a depthwise Conv. So many terms of each gain nothing.
@@ -146,7 +147,9 @@ def _estimated_gain(unit: Unit, form: Form) -> float:
         saved *= _BLOCKWISE_SHARE
     if form.is_per_token:
         saved -= results * _PER_ELEMENT
-    if not (isinstance(unit, Conv) and form.is_static):
+    if isinstance(unit, Conv) and form.is_static:
+        saved -= _PER_GATHERED_TAP * unit.gathered_taps
+    else:
         saved -= _PASSES.get(form, _PASSES[Form.PER_TENSOR]) * _PER_ELEMENT * inputs
     return unit.repeats * saved
 

@@ -13,12 +13,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.affine import as_affine
 from onnxopt.graph.nodes import kind
 from onnxopt.graph.values import Array, is_pinned, readers
 from onnxopt.search.int8.calibration import Calibration
 from onnxopt.search.int8.equalization import Equalization
 from onnxopt.search.int8.params import Encoding, search_params
-from onnxopt.search.int8.regions import SAME_PARAMS, RegionOp, as_line, connected
+from onnxopt.search.int8.regions import SAME_PARAMS, RegionOp, connected
 from onnxopt.search.int8.static import Kernel, output_noise
 
 _STRENGTHS = (0.5, 1.0)
@@ -74,7 +75,7 @@ class _Chooser:
     def best(self, values: Sequence[Value], passthrough_ops: Sequence[RegionOp]) -> dict[Value, Encoding]:
         plain = self._encodings(values, passthrough_ops, None)
         layouts = {(self._seen[value].peaks.shape, len(self._seen[value].timed_shape)) for value in values}
-        mixes = any(kind(op.node) not in _PER_CHANNEL or as_line(op.node) for op in passthrough_ops)
+        mixes = any(kind(op.node) not in _PER_CHANNEL or as_affine(op.node) for op in passthrough_ops)
         if mixes or len(layouts) > 1 or not self._plain.isdisjoint(values):
             return plain
         peaks = np.max([np.abs(self._seen[value].peaks) for value in values], 0)

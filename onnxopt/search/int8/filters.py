@@ -19,6 +19,9 @@ from onnxopt.search.int8.unit import ModelCopy
 _QUAD, _BLOCK = 4, 16
 # With no more weights than this, a depthwise Conv gains less from whole blocks than the Pad costs.
 _FEW_DEPTHWISE_WEIGHTS = 256
+# The accumulator has 32 bits, and the products need their share.
+_LARGEST_BIAS = 2.0**30
+_TINY = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,14 @@ class Filters:
     integers: Array
     scale: Array
     groups: int
+    # Whether zero channels may be added to the input, which is slow for each pixel once they are last.
+    pads_input: bool = False
+
+    @classmethod
+    def scaling(cls, factors: Array, least: Array | float, axes: int) -> Filters:
+        """The depthwise filters that multiply each channel by a factor. One below `least` counts as 0."""
+        scale = np.maximum(np.abs(factors), np.maximum(least, _TINY)).astype(np.float32)
+        return cls(np.rint(factors / scale).astype(np.int8).reshape(-1, *[1] * (axes - 1)), scale, len(scale))
 
     def convolve(
         self,
@@ -68,8 +79,7 @@ class Filters:
         outputs, inputs, *kernel = self.integers.shape
         more_inputs = more_outputs = more_groups = 0
         if self.groups == 1:
-            # A 1x1 Conv gains less than the Pad costs.
-            more_inputs = -inputs % _QUAD if max(kernel) > 1 else 0
+            more_inputs = -inputs % _QUAD if self.pads_input else 0
             is_direct = (inputs + more_inputs) % _QUAD == 0
             more_outputs = max(-outputs % _QUAD, _BLOCK - outputs) if is_direct else 0
         elif self.groups == outputs and inputs == 1 and self.integers.size > _FEW_DEPTHWISE_WEIGHTS:
@@ -79,3 +89,8 @@ class Filters:
             np.pad(self.scale, (0, more_outputs), "edge"),
             self.groups + more_groups,
         )
+
+
+def least_scale(bias: Array, before: QuantParams) -> Array:
+    """The weights' scale below which the bias would overflow, as in a channel that is nearly all bias."""
+    return np.asarray(np.abs(bias) / before.scale / _LARGEST_BIAS)

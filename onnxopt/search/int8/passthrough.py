@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,17 +11,19 @@ from onnx_ir import Node, Value
 from onnxopt.analysis.emptiness import reshape_to
 from onnxopt.analysis.resize import repeat_factors
 from onnxopt.analysis.sizes import size_of
-from onnxopt.graph.nodes import first_input, given_inputs, kind
+from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.values import Array, constant, rank, static_dim
+from onnxopt.graph.window import Window, window
 from onnxopt.rewrite import Builder
-from onnxopt.search.int8.channels_last import to_first, to_last
-from onnxopt.search.int8.filters import Filters
+from onnxopt.search.int8.channels_last import along_channels, to_first, to_last
+from onnxopt.search.int8.filters import Filters, least_scale
 from onnxopt.search.int8.params import Encoding, QuantParams
 from onnxopt.search.int8.regions import Line, RegionOp, as_line, hard_gate
 from onnxopt.search.int8.unit import ModelCopy
 
+# A larger average is nearly a global one, and its weights would add to the file.
+_LARGEST_WINDOW = 49
 _GATE = QuantParams.spanning(0, 1)
-_TINY = 1e-12
 
 
 def quantize_passthrough(
@@ -29,11 +32,10 @@ def quantize_passthrough(
     """The replacement that computes the op from the integers of its inputs."""
     op = RegionOp.at(node)
     integers = [each.encode(g, x) for each, x in zip(inputs, op.inputs, strict=True)]
-    is_native = g.target.allows_runtime_ops
-    if is_native and kind(node) == "Resize" and (factors := repeat_factors(node, op.inputs[0])) is not None:
-        return {op.result: output.decode(g, _repeated(g, integers[0], *factors[2:].astype(int)))}
+    params, is_native = inputs[0].params, g.target.allows_runtime_ops
+    if is_native and (direct := _by_faster_kernel(g, copy, node, integers[0], (params, output.params))):
+        return {op.result: output.decode(g, direct)}
     # A runtime fuses an op with the DequantizeLinear before it and the QuantizeLinear after it.
-    params = inputs[0].params
     rounded = [each.params.dequantize(g, q) for each, q in zip(inputs, integers, strict=True)]
     if (line := hard_gate(node)) is not None:
         gate = _GATE.quantize(g, _line(g, integers[0], params, line))
@@ -49,6 +51,37 @@ def quantize_passthrough(
         RegionOp.at(node, index).result: output.decode(g, output.params.quantize(g, result))
         for index, result in enumerate(results)
     }
+
+
+def _by_faster_kernel(
+    g: Builder, copy: ModelCopy, node: Node, integers: Value, params: tuple[QuantParams, QuantParams]
+) -> Value | None:
+    """The integers of the result, for an op whose own integer kernel in ONNX Runtime is slow or missing."""
+    x, count = first_input(node), static_dim(node.outputs[0], 1)
+    if kind(node) == "Resize" and (factors := repeat_factors(node, x)) is not None:
+        return _repeated(g, integers, *factors[2:].astype(int))
+    if kind(node) == "AveragePool" and count and (geometry := _averaging_window(node)) is not None:
+        shares = np.full(count, 1 / math.prod(geometry.kernel), np.float32)
+        ones = Filters(np.ones((count, 1, *geometry.kernel), np.int8), shares, count)
+        settings = {"strides": geometry.strides, "pads": geometry.pads, "dilations": geometry.dilations}
+        return ones.convolve(g, copy, integers, np.zeros(count), params, **settings)
+    if as_line(node) is None and count and (affine := along_channels(node)) is not None:
+        scale, shift = np.broadcast_to(affine.scale, count), np.broadcast_to(affine.shift, count)
+        filters = Filters.scaling(scale, least_scale(shift, params[0]), rank(affine.x) or 0)
+        return filters.convolve(g, copy, integers, shift, params)
+    return None
+
+
+def _averaging_window(pool: Node) -> Window | None:
+    """The window of an AveragePool that divides every sum by the same count."""
+    geometry = window(pool)
+    if geometry is None or operand(pool, "ceil_mode") or math.prod(geometry.kernel) > _LARGEST_WINDOW:
+        return None
+    if any(geometry.pads) and not operand(pool, "count_include_pad"):
+        return None
+    # Unlike a pool, a Conv refuses an image that is smaller than its window.
+    lengths = (static_dim(first_input(pool), axis) or 1 for axis in range(2, 2 + len(geometry.kernel)))
+    return geometry if all(n + more > 0 for n, more in zip(lengths, geometry.growth, strict=True)) else None
 
 
 def _recomputed(g: Builder, op: RegionOp, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -85,9 +118,7 @@ def _below_zero(
     """factors · min(x, 0), for a factor in each channel. The runtime has no PRelu of integers."""
 
     def scaled(x: Value, before: QuantParams, factors: Array, after: QuantParams) -> Value:
-        signs = np.sign(factors).astype(np.int8).reshape(-1, *[1] * (axes - 1))
-        filters = Filters(signs, np.maximum(np.abs(factors), _TINY).astype(np.float32), len(signs))
-        return filters.convolve(g, copy, x, np.zeros(len(signs)), (before, after))
+        return Filters.scaling(factors, 0, axes).convolve(g, copy, x, np.zeros_like(factors), (before, after))
 
     lowest, _ = params.bounds
     result = QuantParams.spanning(lowest * factors.max(), lowest * factors.min())

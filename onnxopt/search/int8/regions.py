@@ -17,6 +17,7 @@ from onnxopt.analysis.clamp import as_clamp
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.partition import Partition
 from onnxopt.graph.values import FLOAT, broadcasts_into, dims, is_constant, is_pinned, only_reader, readers
+from onnxopt.search.int8.channels_last import along_channels
 from onnxopt.search.int8.unit import Form
 
 CONVS = frozenset({"Conv", "ConvTranspose"})
@@ -84,8 +85,8 @@ class RegionOp:
         if (activation := cls._activation(node)) is not None:
             return activation
         inputs = tuple(given_inputs(node)) if kind(node) in _COMBINING else (first_input(node),)
-        if (line := as_line(node)) is not None:
-            inputs = (line.x,)
+        if (affine := as_line(node) or along_channels(node)) is not None:
+            inputs = (affine.x,)
         low, high = (0.0, 1.0) if kind(node) == "HardSigmoid" else (-math.inf, math.inf)
         reader = None if kind(node) in SAME_PARAMS else only_reader(node.outputs[0])
         if reader is not None and (clamp := as_clamp(reader)) is not None and clamp.low == 0 < clamp.high:
@@ -144,7 +145,7 @@ def _passes_integers(node: Node, form: Form) -> bool:
     op = kind(node)
     if any(value.dtype != FLOAT for value in node.outputs):
         return False
-    if as_line(node) is not None or (op in GATES and len(RegionOp.at(node).nodes) > 1):
+    if as_line(node) or along_channels(node) or (op in GATES and len(RegionOp.at(node).nodes) > 1):
         return form is Form.STATIC_THROUGHOUT
     if op not in _PASSTHROUGH | _ACTIVATIONS or (op in _ONLY_THROUGHOUT and form is Form.STATIC):
         return False

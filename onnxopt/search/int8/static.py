@@ -12,20 +12,18 @@ from onnx_ir import Value
 
 from onnxopt.analysis.layer import Layer
 from onnxopt.analysis.phases import as_phases, cropped, interleaved
-from onnxopt.graph.nodes import first_input
+from onnxopt.graph.nodes import first_input, operand
 from onnxopt.graph.values import Array
 from onnxopt.rewrite import Builder
 from onnxopt.search.int8.calibration import ActivationStats
-from onnxopt.search.int8.channels_last import to_first, to_last
+from onnxopt.search.int8.channels_last import sources, to_first, to_last
 from onnxopt.search.int8.coherence import felt_square
-from onnxopt.search.int8.filters import Filters
+from onnxopt.search.int8.filters import Filters, least_scale
 from onnxopt.search.int8.params import Encoding
 from onnxopt.search.int8.regions import RegionOp
 from onnxopt.search.int8.rounding import round_weights
 from onnxopt.search.int8.unit import ModelCopy, some
 
-# The accumulator has 32 bits, and the products need their share.
-_LARGEST_BIAS = 2.0**30
 # No output channel is taken to be quieter than this.
 _LEAST_GAIN = 0.02
 # A ConvTranspose's attributes that the Conv of its phases leaves out.
@@ -46,6 +44,13 @@ class Kernel:
         self._patches = patches.reshape(len(patches), layer.groups, self._weights.shape[1], -1)
         # Whether the runtime is known to add the products of channels 2i and 2i + 1 first.
         self.has_pairs = self._weights.shape[1] % 2 == 0
+
+    @property
+    def pads_input(self) -> bool:
+        """Whether there is enough work for each input pixel to pay for a Pad. A model's input needs less."""
+        node = self.layer.node
+        is_strided = self.phases is None and max(operand(node, "strides") or [1]) > 1
+        return max(self._weights.shape[2:]) > 1 and (not is_strided or sources(node) == {None})
 
     def by_output(self, vector: Array) -> Array:
         """Numbers for the channels of the result, or one for all, as [group, output, 1]."""
@@ -130,8 +135,7 @@ class StaticWeights:
         """The filters, and each Conv's bias with their mean error taken out."""
         kernel, weights = self._convs[0].kernel, self._convs[0].weights
         rows = {conv: conv.rows for conv in self._convs}
-        # A channel that is nearly all bias would otherwise get a scale at which the bias overflows.
-        least = np.max([np.abs(conv.bias) / conv.before.params.scale for conv in rows], 0) / _LARGEST_BIAS
+        least = np.max([least_scale(conv.bias, conv.before.params) for conv in rows], 0)
         guide = np.concatenate([*rows.values()], 1)
         rounded = round_weights(
             weights, guide, paired=kernel.has_pairs, per_channel=self._per_channel, least=least
@@ -140,7 +144,8 @@ class StaticWeights:
         for conv, own in rows.items():
             exact, seen = (each.mean(1)[..., None] for each in (own, conv.before.params.snap(own)))
             biases[conv] = (conv.bias + weights @ exact - rounded.values @ seen).ravel()
-        return Filters(kernel.stored(rounded.integers), rounded.scale.ravel(), kernel.layer.groups), biases
+        integers, scale = kernel.stored(rounded.integers), rounded.scale.ravel()
+        return Filters(integers, scale, kernel.layer.groups, kernel.pads_input), biases
 
     def build(self, g: Builder, copy: ModelCopy, conv: StaticConv) -> dict[Value, Value]:
         """The replacement for one of the Convs, in a copy of the model."""
