@@ -216,16 +216,9 @@ def test_softplus_keeps_the_digits_of_tiny_results():
 
 
 @pytest.mark.parametrize(
-    ("exponent", "reader", "becomes"),
-    [
-        (2.0, "Neg(p)", ["Mul", "Neg"]),
-        (4, "Neg(p)", ["Mul", "Mul", "Neg"]),
-        (-1.0, "Neg(p)", ["Reciprocal", "Neg"]),
-        (-2.0, "Neg(p)", ["Reciprocal", "Mul", "Neg"]),
-        (5.0, "Neg(p)", ["Pow", "Neg"]),
-        (2.0, "ReduceMean(p)", ["Pow", "ReduceMean"]),
-    ],
+    ("exponent", "becomes"),
+    [(4, ["Mul", "Mul"]), (-1.0, ["Reciprocal"]), (-2.0, ["Reciprocal", "Mul"]), (5.0, ["Pow"])],
 )
-def test_power_by_products(exponent, reader, becomes):
-    text = f"(float[N,5] x) => (float[?,?] y) {{ p = Pow(x, e)  y = {reader} }}"
+def test_power_by_products(exponent, becomes):
+    text = "(float[N,5] x) => (float[N,5] y) { y = Pow(x, e) }"
     check(text, options={"target": "ort-cpu", "only": ["power_by_products"]}, e=exponent, becomes=becomes)

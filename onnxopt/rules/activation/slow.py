@@ -7,7 +7,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.rounding import reorders
 from onnxopt.graph.nodes import kind, operand
-from onnxopt.graph.values import FLOAT, broadcasts_into, constant, dims, readers, scalar, size
+from onnxopt.graph.values import FLOAT, broadcasts_into, constant, dims, scalar, size
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, const, op, rule
 
 # Above this, tanh(softplus(x)) is 1 in float32, and the square of exp(x) is still finite.
@@ -34,9 +34,9 @@ def mish_by_exp(g: Builder, x: Value) -> Outcome:
     return g.replace(g.op("Mul", x, g.op("Div", numerator, g.op("Add", numerator, 2))))
 
 
-@rule(op("Softplus", "x", name="node"), stage=Stage.FUSE)
+@rule(op("Softplus", "x"), stage=Stage.FUSE)
 @reorders()
-def softplus_by_exp(g: Builder, node: Node, x: Value) -> Outcome:
+def softplus_by_exp(g: Builder, x: Value) -> Outcome:
     """Softplus(x) = Relu(x) + log(1 + e), where e = exp(−|x|).
 
     With u = 1 + e as it is rounded, the logarithm is taken as log(u) + (e − (u − 1)) / u. That keeps the
@@ -50,17 +50,14 @@ def softplus_by_exp(g: Builder, node: Node, x: Value) -> Outcome:
     return g.replace(g.op("Add", g.op("Relu", x), g.op("Add", g.op("Log", rounded), lost)))
 
 
-@rule(op("Pow", "x", const("exponent"), name="node"), stage=Stage.FUSE)
+@rule(op("Pow", "x", const("exponent")), stage=Stage.FUSE)
 @reorders()
-def power_by_products(g: Builder, node: Node, x: Value, exponent: Value) -> Outcome:
-    """x² = x·x, x⁴ = (x·x)², x⁻¹ = 1/x and x⁻² = (1/x)². The runtime's Pow is several times slower."""
+def power_by_products(g: Builder, x: Value, exponent: Value) -> Outcome:
+    """x⁴ = (x·x)², x⁻¹ = 1/x and x⁻² = (1/x)². The runtime's Pow is several times slower."""
     power = scalar(exponent)
-    if power not in (2, 4, -1, -2) or not _is_worth_spelling_out(x):
+    if power not in (4, -1, -2) or not _is_worth_spelling_out(x):
         return None
-    # The mean of a square may be part of a norm that the runtime recognizes.
-    if not broadcasts_into(dims(exponent) or (), dims(x)) or any(
-        kind(r) == "ReduceMean" for r in readers(node.outputs[0])
-    ):
+    if not broadcasts_into(dims(exponent) or (), dims(x)):
         return None
     result = g.op("Reciprocal", x) if power < 0 else x
     for _ in range(int(abs(power)) // 2):
