@@ -188,3 +188,19 @@ def test_rows_run_in_the_blocked_layout_with_any_batch():
 def test_rows_take_their_channel_count_from_the_weights(variant):
     text = "(float[N,C,H,W] x) => (float[N,2,?,?] y) { y = Conv(x, w) }"
     fast(text, variant, w=weights(2, 5, 3, 3), sizes=({"N": 2, "C": 5, "H": 9, "W": 4},))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "more", "is_inside"),
+    [
+        ("pads=[4,1,3,1]", "", True),
+        ("pads=[9,0,5,2], strides=[2,3], dilations=[2,1]", "", True),
+        ("pads=[4,2,4,2]", "", False),
+        ("pads=[4,1,3,1]", ", float[N,16,H,W] r", False),
+    ],
+)
+def test_a_first_conv_runs_inside_the_strips(attributes, more, is_inside):
+    text = f"""(float[N,3,H,W] x) => (float[N,2,?,?] y {more}) {{
+        a = Conv<{attributes}>(x, w, b)  s = Sigmoid(a)  r = Mul(s, a)  y = Conv<pads=[1,1,1,1]>(r, w2) }}"""
+    parts = {"w": weights(16, 3, 8, 3), "b": weights(16), "w2": weights(2, 16, 3, 3)}
+    assert ("Conv" not in fast(text, BY_ROWS[1], **parts).ops) == is_inside

@@ -11,7 +11,7 @@ from onnxopt.rules.conv.bilinear import winograd
 from onnxopt.rules.conv.common import NEEDS_OPSET_11, as_convolution
 from onnxopt.rules.conv.epilogue import epilogue_of
 from onnxopt.rules.conv.methods import METHODS, Problem, RowMethod, shortlist
-from onnxopt.rules.conv.rows import convolve_rows, is_never_empty
+from onnxopt.rules.conv.rows import convolve_rows
 from onnxopt.rules.conv.tiles import convolve_tiles
 
 
@@ -26,7 +26,7 @@ def fast_convolution(g: Builder, node: Node, variant: str) -> Outcome:
     conv, method = as_convolution(node), METHODS[variant]
     if conv is None or max(conv.window.strides) > 1 or max(conv.window.kernel) == 1 or conv.axes > 2:
         return None
-    if not method.fits(conv.window) or (isinstance(method, RowMethod) and not is_never_empty(conv)):
+    if not method.fits(conv.window) or (isinstance(method, RowMethod) and not conv.is_never_empty):
         return None
     if (shape := sample_shape(g, node.outputs[0])) is not None:
         problem = Problem(conv.window, conv.layer.in_channels, shape, is_threaded=g.options.threads != 1)

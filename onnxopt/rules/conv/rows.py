@@ -21,6 +21,7 @@ from onnxopt.rules.conv.bilinear import Bilinear
 from onnxopt.rules.conv.common import Convolution
 from onnxopt.rules.conv.epilogue import Epilogue
 from onnxopt.rules.conv.scan import scan
+from onnxopt.rules.conv.stem import stem_of
 
 
 def convolve_rows(
@@ -28,12 +29,6 @@ def convolve_rows(
 ) -> Value:
     """The epilogue's result. With `in_strips`, a Scan takes one row of tiles at a time."""
     return _RowConvolution(g, conv, algorithm, in_strips).build(epilogue)
-
-
-def is_never_empty(conv: Convolution) -> bool:
-    """Whether the Conv accepts only images with pixels. Wide padding can make a result out of none."""
-    growth = enumerate(conv.window.growth, start=2)
-    return rank(conv.result) == 4 and all(static_dim(conv.x, axis) or added <= 0 for axis, added in growth)
 
 
 @dataclass(frozen=True)
@@ -102,10 +97,16 @@ class _RowConvolution:
         # The runtime blocks a grouped Conv only if each group is made of whole blocks.
         self._inputs = conv.layer.in_channels + -conv.layer.in_channels % block
         self._outputs = conv.layer.out_channels + -conv.layer.out_channels % block
-        self._source = _parts(g, conv.x, conv.layer.in_channels)
+        self._stem = stem = stem_of(g, conv.x) if in_strips else None
+        reader = conv if stem is None else stem.conv
+        self._source = _parts(g, reader.x, reader.layer.in_channels)
         first = self._source[0]
         self._batch, self._height = size_of(g, first.starts, [0]), size_of(g, first.starts, [2])
         self._width = size_of(g, first.matrix, [1])
+        self._source_height, self._source_width = self._height, self._width
+        if stem is not None:
+            g.consume(stem.conv.layer.node, *stem.epilogue.nodes)
+            self._height, self._width = stem.length(g, self._height, 0), stem.length(g, self._width, 1)
         growth = np.array(conv.window.growth)
         self._out_height = g.op("Add", self._height, growth[:1]) if growth[0] else self._height
         self._out_width = g.op("Add", self._width, growth[1:]) if growth[1] else self._width
@@ -122,10 +123,13 @@ class _RowConvolution:
         g, algorithm = self._g, self._algorithm
         steps = np.arange(algorithm.span) * self._dilation
         wanted = g.op("Add", self._tops, steps - self._conv.window.before[0])
-        numbers = self._clamped(wanted, self._height)
-        # A row of the padding is read from the nearest edge, and then weighed with zero.
-        is_inside = g.op("Cast", g.op("Equal", numbers, wanted), to=DataType.FLOAT)
-        reads = self._reads(self._source, numbers, self._inputs, self._conv.layer.in_channels)
+        numbers, is_inside = self._inside(wanted, self._height)
+        if (stem := self._stem) is None:
+            reads = self._reads(self._source, numbers, self._inputs, self._conv.layer.in_channels)
+        else:
+            under, is_real = self._inside(stem.rows_under(g, numbers), self._source_height)
+            reads = self._reads(self._source, under, stem.conv.layer.in_channels, stem.conv.layer.in_channels)
+            reads.append(g.op("Unsqueeze", is_real, axes=[2, 3]))
         residuals = {value: _parts(g, value, self._conv.layer.out_channels) for value in epilogue.residuals}
         own = self._clamped(g.op("Add", self._tops, steps[: algorithm.outputs]), self._out_height)
         for parts in residuals.values():
@@ -138,7 +142,10 @@ class _RowConvolution:
                 rows = [g.op("Gather", part.matrix, next(remaining)) for part in parts]
                 return rows[0] if len(rows) == 1 else g.op("Concat", *rows, axis=2)
 
-            results = self._convolve(gather(self._source), mask)
+            rows = gather(self._source)
+            if stem is not None:
+                rows = stem.compute(g, g.op("Mul", rows, next(remaining)), self._source_width)
+            results = self._convolve(rows, mask)
             gathered = {value: gather(parts) for value, parts in residuals.items()}
             return epilogue.build(g, results, self._by_channel, gathered)
 
@@ -147,6 +154,11 @@ class _RowConvolution:
             return self._image(scan(g, compute, matrices, *reads))
         mask = g.op("Reshape", g.op("Transpose", is_inside), [algorithm.span, 1, -1, 1])
         return self._image(compute(g.op("Expand", mask, self._width), *reads))
+
+    def _inside(self, wanted: Value, height: Value) -> tuple[Value, Value]:
+        """The rows to read, and their weights: one of the padding is read from the edge, and weighs 0."""
+        numbers = self._clamped(wanted, height)
+        return numbers, self._g.op("Cast", self._g.op("Equal", numbers, wanted), to=DataType.FLOAT)
 
     def _clamped(self, numbers: Value, height: Value) -> Value:
         """The row numbers, moved inside the image. Clip takes no integers before opset 12."""

@@ -16,7 +16,6 @@ from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 from onnxopt.rules.conv.common import Convolution, as_convolution, channels_first, channels_last, total
 from onnxopt.rules.conv.image_resize import ImageResize, as_image_resize
 from onnxopt.rules.conv.methods import MOVE
-from onnxopt.rules.conv.rows import is_never_empty
 
 # Which of a Concat's resized inputs are taken. At one end of a pyramid, a level is hardly enlarged.
 _PARTS = {"all parts": slice(None), "not the first part": slice(1, None), "not the last part": slice(-1)}
@@ -36,7 +35,7 @@ def taps_before_resize(g: Builder, node: Node, variant: str) -> Outcome:
     over the image.
     """
     conv = as_convolution(node)
-    if conv is None or conv.axes != 2 or max(conv.window.kernel) == 1 or not is_never_empty(conv):
+    if conv is None or conv.axes != 2 or max(conv.window.kernel) == 1 or not conv.is_never_empty:
         return None
     if conv.layer.in_channels == 1:  # No products are saved. The rule writes such Convs itself.
         return None
