@@ -7,6 +7,8 @@ from onnxopt.runtime.process import Feed, Runnable, Runtime
 
 def peak_megabytes(like: Runtime, model: Runnable, feed: Feed, threads: int | None) -> float:
     """The peak of a fresh process, less what the runtime takes with no model. On Windows it is 0."""
+    if not like.loaded:  # An idle runtime still holds much of what its last models took.
+        like.stop()
     with Runtime(like.libraries, like.provider) as runtime:
         idle: int = runtime.call("peak_bytes")
         with runtime.session(model, optimized=True, threads=threads) as session:

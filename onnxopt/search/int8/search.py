@@ -43,6 +43,8 @@ _BOLD_SHARE, _BOLD_EXCESS = 0.88, 2.0
 _CLOSE_ENOUGH = 0.015
 # The places along a front that stand for all of it, as shares of its greatest saving.
 _SPREAD = (1.0, 0.7, 0.4, 0.2)
+# Racing a slow assignment holds the model twice in fp32. For a larger one, no curve is worth that.
+_MOST_BYTES_FOR_A_CURVE = 2**30
 # For measuring sensitivities: the share of --tune, and the runs where no clock may decide.
 _SENSITIVITY_SHARE = 0.25
 _LEAST_RUNS, _UNTIMED_RUNS = 8, 96
@@ -251,6 +253,8 @@ class Int8Search:
 
     def _fill_curve(self, front: Sequence[Prediction]) -> None:
         """Run some slower assignments too, for a user who wants less error."""
+        if self._quantizable.stored_bytes > _MOST_BYTES_FOR_A_CURVE:
+            return
         for assignment in _spread(front)[1:]:
             if len(self.points) < len(_SPREAD) and not self._deadline.has_passed:
                 self.point(assignment)
