@@ -113,6 +113,8 @@ class Calibration:
     activations: Mapping[tuple[Value, int], ActivationStats]
     # For each Conv, [position, channel, kernel position]: what its kernel sees at random positions.
     patches: Mapping[Layer, Array]
+    # For some values that belong together, the first item of their batch, on the sample where it is largest.
+    excerpts: Mapping[tuple[Value, ...], Sequence[Array]] = field(default_factory=dict)
 
 
 def calibrate(
@@ -121,10 +123,15 @@ def calibrate(
     feeds: Sequence[Feed],
     watched: Collection[tuple[Value, int]],
     convs: Sequence[Layer],
+    together: Sequence[tuple[Value, ...]] = (),
 ) -> Calibration:
-    """Observe each value along its channel axis, and the input of each Conv through its window."""
+    """Observe each value along its channel axis, and the input of each Conv through its window.
+
+    An excerpt is kept of each group of watched values in `together`.
+    """
     rng, activations = np.random.default_rng(0), {key: ActivationStats() for key in watched}
     patches: dict[Layer, list[Array]] = {conv: [] for conv in convs}
+    excerpts: dict[tuple[Value, ...], list[Array]] = {group: [] for group in together}
     channels = sum(static_dim(value, axis) or 1 for value, axis in activations)
     most = _ROWS_FOR_INT4 if job.options.precision_spec.has_int4 else _ROWS
     rows = min(most, max(_LEAST_ROWS, _MOST_BYTES // (4 * channels or 1)))
@@ -140,10 +147,15 @@ def calibrate(
             for conv, drawn in patches.items():
                 if (data := found[names[name_of(conv.x)]]).size:
                     drawn.append(_patches(data, _geometry(conv), rows // len(feeds), rng))
+            for group, kept in excerpts.items():
+                whole = [found[names[name_of(value)]] for value in group]
+                if all(data.size for data in whole) and (not kept or whole[-1][0].size > kept[-1].size):
+                    kept[:] = [data[0].copy() for data in whole]
         found = session.run(job.workload.main.feed)
         for (value, _), stats in activations.items():
             stats.when_timed = _shape(found[names[name_of(value)]])
-    return Calibration(activations, {conv: np.concatenate(drawn) for conv, drawn in patches.items() if drawn})
+    joined = {conv: np.concatenate(drawn) for conv, drawn in patches.items() if drawn}
+    return Calibration(activations, joined, excerpts)
 
 
 def _exposing(file: Source, values: Collection[str]) -> tuple[Runnable, dict[str, str]]:

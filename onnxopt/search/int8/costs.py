@@ -11,7 +11,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.work import MOVE, multiply_adds, work
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import input_at, upstream
+from onnxopt.graph.nodes import upstream
 from onnxopt.graph.values import graph_of
 from onnxopt.job import Job
 from onnxopt.precision import Precision
@@ -145,6 +145,8 @@ def _estimated_gain(unit: Unit, form: Form) -> float:
     saved = (products - _IDLE_TERMS * results) * _PER_PRODUCT
     if form.is_blockwise and inputs > _FEW_ROWS * unit.input_shape[-1]:
         saved *= _BLOCKWISE_SHARE
+    if form is Form.SCORES:
+        saved /= 2
     if form.is_per_token:
         saved -= results * _PER_ELEMENT
     if isinstance(unit, Conv) and form.is_static:
@@ -214,8 +216,10 @@ def _extrapolated(
 
 def _time_whole(timer: Timer, driver: Driver, unit: Unit) -> dict[Form, float]:
     """What each form saves, with all the nodes that it needs."""
-    fp32, *others = timer.time_regions(_entrants(driver, unit, unit.forms), rounds=(5, 40))
-    return {form: fp32.milliseconds - own.milliseconds for form, own in zip(unit.forms, others, strict=True)}
+    entrants = _entrants(driver, unit, unit.forms)
+    times = [each.milliseconds for each in timer.time_regions(entrants, rounds=(5, 40))]
+    fp32, own = min(times[: -len(unit.forms)]), times[-len(unit.forms) :]
+    return {form: fp32 - milliseconds for form, milliseconds in zip(unit.forms, own, strict=True)}
 
 
 def _time_conv(timer: Timer, driver: Driver, unit: Conv) -> tuple[dict[Form, float], float]:
@@ -232,14 +236,12 @@ def _time_conv(timer: Timer, driver: Driver, unit: Conv) -> tuple[dict[Form, flo
 
 
 def _entrants(driver: Driver, unit: Unit, forms: Sequence[Form]) -> list[Entrant]:
-    """The unit's first group cut out, in fp32 and then in each form."""
+    """The unit's first group cut out, in fp32 as it is and at its fastest, and then in each form."""
     g = Builder(driver.context, graph_of(unit.nodes[0]), None)
     try:
         copy = ModelCopy(driver.model)
-        patches = [unit.build_for_timing(g, copy, form) for form in forms]
-        # A weight may come through a Transpose, and a bias through an Add.
-        weights = (input_at(node, 1) for node in unit.groups[0])
-        own = {*unit.groups[0], *(value.producer() for value in (*weights, *patches[0]) if value is not None)}
+        patches = unit.faster_in_fp32(g, copy) + [unit.build_for_timing(g, copy, form) for form in forms]
+        own = {*unit.timed_nodes, *(value.producer() for value in patches[0])}  # A bias may be in an Add.
         sides = [list(patches[0]), *(list(patch.values()) for patch in patches)]
         return [_entrant(driver.model, unit, results, own) for results in sides]
     finally:

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 from onnx_ir import Value
 
-from onnxopt.graph.values import Array, rank, static_dim
+from onnxopt.graph.values import Array, rank
 from onnxopt.rewrite import Builder
 from onnxopt.search.int8.params import QuantParams, stored_as
 from onnxopt.search.int8.unit import Form
 
-_PRODUCT = "com.microsoft.MatMulIntegerToFloat"
+PRODUCT = "com.microsoft.MatMulIntegerToFloat"
 _TINY = 1e-12
 # Before this opset, Reshape cannot give an empty tensor its shape back.
 _ALLOWZERO_OPSET = 14
@@ -35,17 +35,16 @@ def quantized(g: Builder, x: Value, form: Form, params: QuantParams) -> Sequence
     up = g.op("Mul", g.op("ReduceMax", x, axes=last), 1 / (255 - params.zero))
     down = g.op("Mul", g.op("ReduceMin", x, axes=last), -1 / params.zero)
     steps = g.op("Max", up, down, _TINY)
-    return _divided_and_quantized(g, x, steps, params), steps, params.operands[1]
+    return quantized_by_row(g, x, steps, params), steps, params.operands[1]
 
 
-def _divided_and_quantized(g: Builder, x: Value, steps: Value, params: QuantParams) -> Value:
+def quantized_by_row(g: Builder, x: Value, steps: Value, params: QuantParams) -> Value:
     """The integers of x / steps. As a matrix with a scale for each row, that takes one pass and not two."""
-    channels = static_dim(x, -1)
-    if g.opset < _ALLOWZERO_OPSET or channels is None:
+    if g.opset < _ALLOWZERO_OPSET:
         return params.quantize(g, g.op("Div", x, steps))
     scales = g.op("Reshape", steps, [-1])
     zeros = g.op("Expand", params.operands[1], g.op("Shape", scales))
-    integers = g.op("QuantizeLinear", g.op("Reshape", x, [-1, channels]), scales, zeros, axis=0)
+    integers = g.op("QuantizeLinear", g.op("Flatten", x, axis=(rank(x) or 0) - 1), scales, zeros, axis=0)
     return g.op("Reshape", integers, g.op("Shape", x), allowzero=1)
 
 
@@ -58,5 +57,5 @@ def product(
         result = g.op("MatMul", g.op("DequantizeLinear", *operands), stored_as(g, weights, scale, axis=1))
         return g.op("Add", result, bias)
     if form.is_per_token:  # The kernel would scale its own bias by the tokens' steps too.
-        return g.op("Add", g.op(_PRODUCT, integers, weights, step, scale, zero), bias)
-    return g.op(_PRODUCT, integers, weights, step, scale, zero, None, bias)
+        return g.op("Add", g.op(PRODUCT, integers, weights, step, scale, zero), bias)
+    return g.op(PRODUCT, integers, weights, step, scale, zero, None, bias)

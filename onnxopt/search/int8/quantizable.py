@@ -21,6 +21,8 @@ from onnxopt.options import Options
 from onnxopt.rewrite import ANY_OP, Builder, Outcome, Rule, Stage, op
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.journal import Journal
+from onnxopt.rules.attention.structure import Attention
+from onnxopt.search.int8.attention import LongAttention, factors, is_long, quantizable_attention, watched_in
 from onnxopt.search.int8.calibration import calibrate
 from onnxopt.search.int8.grouping import StaticScheme, UnitMaker, watched_values
 from onnxopt.search.int8.linear import as_linear
@@ -118,12 +120,15 @@ def find_quantizable(
     }
     watched = [(value, 1) for each in ops[Form.STATIC_THROUGHOUT] for value in each.values]
     watched += [(value, -1) for node in candidates for value in watched_values(node)]
+    attentions = _attentions(model, options, keep)
+    watched += [key for attention in attentions for key in watched_in(attention)]
     feeds = [job.reference.feed_of(trial) for trial in split.calibration]
-    calibration = calibrate(job, file, feeds, watched, convs)
+    calibration = calibrate(job, file, feeds, watched, convs, list(map(factors, attentions)))
 
     maker = UnitMaker(options, model.opset, calibration, split.headroom)
     schemes = maker.schemes(ops)
     units = [*maker.convs(schemes), *maker.dense_and_tables(candidates), *maker.others(candidates)]
+    units += [LongAttention(each, calibration) for each in attentions if is_long(each, calibration)]
     covered = {node for unit in units for node in unit.nodes}
     unreached = [node for node in candidates if node.graph is not model.graph and not maker.has_run(node)]
     unfit = "on the samples its activations are empty, one-dimensional or not finite"
@@ -131,6 +136,14 @@ def find_quantizable(
     stats = calibration.activations
     sizes = {v: math.prod(stats[v, 1].timed_shape) for scheme in schemes.values() for v in scheme.encodings}
     return Quantizable(driver, units, schemes, sizes, excluded, unreached)
+
+
+def _attentions(model: Model, options: Options, keep: Collection[str]) -> list[Attention]:
+    """The attentions of the main graph that may get an int8 form. That needs the runtime's own ops."""
+    if not options.target_spec.allows_runtime_ops or options.precision_spec.has_int4:
+        return []
+    found = filter(None, map(quantizable_attention, model.graph))
+    return [each for each in found if all(node.name not in keep for node in each.nodes)]
 
 
 def _is_layer(node: Node) -> bool:

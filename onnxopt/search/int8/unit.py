@@ -14,7 +14,7 @@ from onnx_ir import Node, Value
 from onnxopt.analysis.work import Shape
 from onnxopt.graph.marks import SHARED
 from onnxopt.graph.model import Model
-from onnxopt.graph.nodes import owner
+from onnxopt.graph.nodes import input_at, owner
 from onnxopt.graph.values import Array, graph_of, name_of, new_constant
 from onnxopt.rewrite import Builder
 
@@ -37,6 +37,8 @@ class Form(enum.StrEnum):
     STATIC = "static"
     STATIC_THROUGHOUT = "static, through activation functions too"
     ROWS = "a table with a scale per row"
+    ATTENTION = "both products of an attention"
+    SCORES = "the scores of an attention"
     ACTIVATIONS = "MatMulNBits with int8 activations"
 
     @property
@@ -138,6 +140,16 @@ class Unit(abc.ABC):
     def build_for_timing(self, g: Builder, copy: ModelCopy, form: Form) -> dict[Value, Value]:
         """Replacements for the first group that run as fast as the real ones, with any weights."""
         return self.build(g, copy, 0, form)
+
+    @property
+    def timed_nodes(self) -> Sequence[Node]:
+        """The first group, with what has to be cut out with it. A weight may come through a Transpose."""
+        weights = (input_at(node, 1) for node in self.groups[0])
+        return [*self.groups[0], *filter(None, (weight and weight.producer() for weight in weights))]
+
+    def faster_in_fp32(self, g: Builder, copy: ModelCopy) -> list[dict[Value, Value]]:
+        """Exact replacements for the first group that the tuner may choose, and that a form has to beat."""
+        return []
 
     def data_for_timing(self, value: Value) -> Array:
         """An input of the cut-out first group. One that the unit does not know stands for its own input."""
