@@ -23,6 +23,8 @@ from scripts.manifest import Model, models, select
 GENERATIONS, PROMPT_TOKENS, NEW_TOKENS = 4, 32, 48
 WINDOWS, WINDOW_TOKENS = 40, 257
 CACHE_PREFIX = "past_key_values"
+# What fp32 arithmetic stays under, even with weights that are stored in fp16.
+FP32_ERROR = 0.002
 
 
 @click.group()
@@ -41,8 +43,10 @@ def unseen() -> None:
 
     for model in models().values():
         result = stored(INT8, Task(model))
-        if result is not None and not result.failure and not result.is_exact:
-            errors = _errors(model, path_of(INT8, Task(model)))
+        if result is None or result.failure:
+            continue
+        # A model that stayed in fp32 would be inside any budget, and flatter the share.
+        if max(errors := _errors(model, path_of(INT8, Task(model)))) > FP32_ERROR:
             lines.append(line(model.name, errors))
             everything += errors
     if not everything:
@@ -56,7 +60,7 @@ def _errors(model: Model, path: Path) -> list[float]:
     """Each input's largest relative L2 error. A quiet output counts as being of its median size."""
     original, narrow = open_session(model.path, 1), open_session(path, 1)
     gaps, sizes = [], []
-    for feed in load_feeds(further_inputs(model, "unseen")):
+    for feed in load_feeds(further_inputs(model, "untouched")):
         pairs = list(zip(original.run(None, feed), narrow.run(None, feed), strict=True))
         gaps.append([np.linalg.norm(a - b) if a.shape == b.shape else np.inf for a, b in pairs])
         sizes.append([np.linalg.norm(a) for a, _ in pairs])

@@ -16,7 +16,7 @@ from scripts.files import ROOT
 from scripts.manifest import CORPUS, Model
 
 
-def further_inputs(model: Model, kind: Literal["unseen", "text", "prefills"]) -> Path:
+def further_inputs(model: Model, kind: Literal["untouched", "text", "prefills"]) -> Path:
     """A folder that scripts/corpus/inputs/narrow.py writes, on first use."""
     folder = CORPUS / f"{model.name}.{kind}"
     if not folder.exists():

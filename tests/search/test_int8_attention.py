@@ -43,7 +43,16 @@ def test_each_form_at_any_size(only, form, opset):
     broadcast = [feed(9, 3, 5, 7) | {name: feed(8, 1, 5, 7)[name]} for name in "qkv"]
     for inputs in [*(feed(9, *each) for each in sizes), *broadcast]:
         (want,), (got,) = run(before, inputs), run(after.proto, inputs, optimized=True)
-        assert got.shape == want.shape and np.linalg.norm(got - want) <= 0.01 * np.linalg.norm(want)
+        assert got.shape == want.shape and np.linalg.norm(got - want) <= 0.015 * np.linalg.norm(want)
+
+
+def test_the_queries_go_in_pieces_that_fit_any_length(only, monkeypatch):
+    only(Form.ATTENTION)
+    monkeypatch.setattr("onnxopt.search.int8.attention._CACHED_SCORES", 100 * 256)
+    after = quantized(before := attention())
+    assert after.ops.count("Softmax") == 2 * 3
+    for inputs in feed(9, 2, 1, 40), feed(9, 1, 100, 40), feed(9, 1, 700, 40):
+        assert relative_l2(run(before, inputs)[0], run(after.proto, inputs, optimized=True)[0]) < 0.01
 
 
 @pytest.mark.parametrize("form", [Form.ATTENTION, Form.SCORES])

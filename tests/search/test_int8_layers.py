@@ -7,7 +7,9 @@ from onnxopt.check.compare import relative_l2
 from onnxopt.errors import BadInput
 from onnxopt.graph.protos import all_nodes, graphs
 from onnxopt.runtime.timer import Timer
+from onnxopt.search import int8
 from onnxopt.search.int8 import costs, search
+from onnxopt.search.int8.storage import Fit
 from onnxopt.search.int8.unit import Form
 from onnxopt.search.int8.weights import BlockWeights
 from tests import kit
@@ -62,7 +64,67 @@ def test_a_table_that_something_else_reads_is_not_stored_twice():
 def test_a_few_tokens_allow_only_the_most_accurate_forms():
     feeds = [kit.feed_for(mlp(), {"N": 1, "T": 1}, seed) for seed in range(8)]
     layers = said(quantize(mlp(), samples=feeds, tune=60), "int8 layer")
-    assert {finding.data["form"] for finding in layers.values()} <= {"blocks", "rotated_per_token"}
+    assert {each.data["form"] for each in layers.values()} <= {
+        "blocks",
+        "rotated_blocks",
+        "rotated_per_token",
+    }
+
+
+def one_layer(w):
+    return model(f"(float[N,T,{len(w)}] x) => (float[N,T,M] y) {{ y = MatMul(x, w) }}", w=w)
+
+
+def tokens(gains, count, seed):
+    return {"x": weights(1, count, len(gains), seed=seed) * gains}
+
+
+@pytest.mark.parametrize(
+    ("form", "peak", "error"),
+    [(Form.BLOCKS, 100, 0.013), (Form.ROTATED_BLOCKS, 100, 0.01), (Form.BLOCKS, 1, 0.01)],
+)
+def test_a_few_tokens_are_smoothed_only_if_they_agree_on_the_loud_channels(only, form, peak, error):
+    only(form)
+    gains = np.where(np.arange(128) % 40, 1, peak).astype(np.float32)
+    before = one_layer(weights(128, 64) / gains[:, None])
+    after = quantize(before, samples=[tokens(gains, 1, seed) for seed in range(8)], max_error=1)
+    assert ("Mul" in after.ops) == (peak > 1)
+    assert 0 < error_on(tokens(gains, 50, 9), before, after.proto) < 2 * error
+
+
+def test_smoothing_sees_one_outsize_weight_among_many_output_channels(only):
+    """A loud neuron writes into one channel of the residual stream, as in BERT."""
+    only(Form.ROTATED_PER_TOKEN)
+    w, gains = weights(96, 1000), np.ones(96, np.float32)
+    w[7, 3], gains[7] = 80, 30
+
+    def feed(seed):
+        x = tokens(np.ones(96, np.float32), 64, seed)["x"]
+        x[0, 0] *= gains
+        return {"x": x}
+
+    after, unseen = quantize(before := one_layer(w), samples=list(map(feed, range(8)))), feed(9)
+    unseen["x"][..., 7] = 0
+    gaps = np.linalg.norm(run(before, unseen)[0] - run(after.proto, unseen)[0], axis=(0, 1))
+    assert 0 < gaps[3] < 12 * np.median(gaps)
+
+
+def test_a_sibling_with_small_weights_is_fed_as_little_noise_as_it_makes(only):
+    """As a query is, whose weights have taken the attention's scale in."""
+    only(Form.SMOOTHED)
+    before = model(
+        "(float[N,T,96] x) => (float[N,T,96] q, float[N,T,96] k) { q = MatMul(x, w) k = MatMul(x, v) }",
+        w=weights(96, 96, scale=0.01), v=weights(96, 96, seed=1),
+    )  # fmt: skip
+    found = []
+    measure = search.measured_sensitivities
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            search, "measured_sensitivities", lambda *given: found.append(measure(*given)) or found[0]
+        )
+        quantize(before, max_error=1e-4, only=["cleanup"])
+    ((unit, sensitivity),) = found[0].items()
+    assert sensitivity * unit.power == pytest.approx(1.3, rel=0.3)
 
 
 def tied(head="y = MatMul(h, w)", w=TABLE.T):
@@ -245,6 +307,26 @@ def test_a_layer_that_stays_in_fp32_is_stored_narrowly(options, types):
     assert next(each for each in report.findings if each.subject == "storage").data["weights"] == types
     assert not report.rollbacks and stored(result) < 0.54 * stored(before)
     assert 0 < unseen_error(before, result) < options.get("max_error", 0.05)
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+def test_storage_takes_any_size_and_keeps_quiet_rows_beside_loud_ones(opset):
+    w = weights(911, 111) * np.geomspace(1e-3, 1, 911, dtype=np.float32)[:, None]
+    w[9] = 0
+    before = model("(float[111,T] x) => (float[911,T] y) { y = MatMul(w, x) }", opset=opset, w=w)
+    after = quantize(before, only=["cleanup"])
+    (restored,) = run(after.proto, {"x": np.eye(111, dtype=np.float32)}, optimized=True)
+    assert stored(after.proto) < 0.29 * stored(before)
+    assert (np.linalg.norm(restored - w, axis=1) <= 0.006 * np.linalg.norm(w, axis=1)).all()
+
+
+@pytest.mark.parametrize(("saved_share", "gives_way"), [(2, True), (0, False)])
+def test_speed_gives_way_to_storage_that_is_worth_it(monkeypatch, saved_share, gives_way):
+    fastest, verdicts = forms(quantize(before := mlp())), iter([False, True])
+    monkeypatch.setattr(
+        int8, "narrowest_fit", lambda *_, **__: Fit(next(verdicts), saved_share * stored(before))
+    )
+    assert (forms(quantize(before)) != fastest) == gives_way
 
 
 def test_storage_too_is_held_to_the_budget():

@@ -111,7 +111,9 @@ def _noise(rng: np.random.Generator, inlet: Inlet, shape: Shape, mean_square: fl
     is_in_a_loop = "Loop" in map(kind, holders(inlet.node))
     noise = rng.random(channels if is_in_a_loop else shape, np.float32) - np.float32(0.5)
     noise += inlet.coherent * (rng.random(channels, np.float32) - np.float32(0.5))
-    return noise * np.sqrt(12 * mean_square * np.reshape(inlet.gain, (-1, *channels[1:])), dtype=np.float32)
+    return np.asarray(
+        noise * np.sqrt(12 * mean_square * np.reshape(inlet.gain, (-1, *channels[1:])), dtype=np.float32)
+    )
 
 
 def _inlet_rule(model: Model, names: Mapping[Inlet, str]) -> Rule:

@@ -145,7 +145,8 @@ class Unit(abc.ABC):
     def timed_nodes(self) -> Sequence[Node]:
         """The first group, with what has to be cut out with it. A weight may come through a Transpose."""
         weights = (input_at(node, 1) for node in self.groups[0])
-        return [*self.groups[0], *filter(None, (weight and weight.producer() for weight in weights))]
+        producers = (weight.producer() for weight in weights if weight is not None)
+        return [*self.groups[0], *(node for node in producers if node is not None)]
 
     def faster_in_fp32(self, g: Builder, copy: ModelCopy) -> list[dict[Value, Value]]:
         """Exact replacements for the first group that the tuner may choose, and that a form has to beat."""

@@ -16,17 +16,18 @@ from scripts.feeds import load_feed
 from scripts.files import whole
 from scripts.manifest import Model, models
 
-UNSEEN_SAMPLES = 16
-# No other set uses these seeds, so no choice in onnxopt was made with these inputs in view.
-FIRST_UNSEEN_SEED = 1000
+UNTOUCHED_SAMPLES = 16
+# No other set uses these seeds, so no choice in onnxopt was made with these inputs in view. If they ever
+# guide one, take new seeds, and delete the folders that these made.
+FIRST_UNTOUCHED_SEED = 5000
 PREFILLS, PREFILL_TOKENS = 12, 256
 
 
-def unseen(model: Model, folder: Path) -> None:
+def untouched(model: Model, folder: Path) -> None:
     """Inputs from the held-out half of the source material."""
     make = pkgutil.resolve_name(f"{__package__}.{model.inputs}")
-    for index in range(UNSEEN_SAMPLES):
-        draw = Draw(model, model.shapes, heldout=True, seed=FIRST_UNSEEN_SEED + index)
+    for index in range(UNTOUCHED_SAMPLES):
+        draw = Draw(model, model.shapes, heldout=True, seed=FIRST_UNTOUCHED_SEED + index)
         np.savez(folder / f"{index}.npz", **make(draw))
 
 
