@@ -153,3 +153,20 @@ def test_a_stream_goes_through_a_split_whose_parts_all_stay_in_it(outputs, count
     start = "t = MatMul(x, e)  a, b = Split<axis=1>(t, lengths)  s0 = Concat<axis=1>(b, a)"
     after = stream(start, outputs=outputs, lengths=[1, 3], sizes=[{"S": 4}])
     assert centrings(after) == 2 * count
+
+
+RESIDUAL = "h = MatMul(n, u0)  a = Tanh(h)  f = MatMul(a, d0)  s = Add(n, f)  t = Mul(s, g1)  y = Add(t, b1)"
+
+
+@pytest.mark.parametrize(
+    ("scale", "last", "products"),
+    [
+        (CONSTANTS["g0"], "Mul(s, g1)", 1),
+        (np.arange(16, dtype=np.float32), "Mul(s, g1)", 2),
+        (2.0, "Abs(s)", 1),
+    ],
+    ids=["carried", "a scale of 0", "no next scale"],
+)
+def test_a_scale_moves_along_a_residual_stream(scale, last, products):
+    after = affine_before(RESIDUAL.replace("Mul(s, g1)", last), outputs="float[N,4,16] y", g0=scale)
+    assert after.ops.count("Mul") == products and (after.ops[0] == "MatMul") == (scale is CONSTANTS["g0"])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from onnx_ir import Node, Value
@@ -11,10 +13,15 @@ from onnxopt.analysis.affine import AFFINE, Affine, as_affine, chain_to
 from onnxopt.analysis.layer import Layer, as_layer
 from onnxopt.analysis.moments import norms_before
 from onnxopt.analysis.rounding import reorders
-from onnxopt.graph.nodes import kind, upstream
-from onnxopt.graph.values import FLOAT, Array, is_pinned, only_reader, rank, readers, static_dim
+from onnxopt.graph.nodes import given_inputs, kind, upstream
+from onnxopt.graph.values import FLOAT, Array, dims, is_pinned, only_reader, rank, readers, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
+from onnxopt.rewrite.builder import Unavailable
 from onnxopt.rules.norms.channels import AVERAGING, Channels, passed_on, sources
+
+# If a larger factor, or its inverse, is carried along, the values in between could overflow or vanish.
+_MOST_CARRIED = 2.0**12
+_OUT_OF_RANGE = "the folded constants would not fit their type"
 
 
 @dataclass(frozen=True)
@@ -30,13 +37,15 @@ class Fan:
         return next(filter(None, reasons), None) if shift.any() else None
 
 
-def fan_after(start: Channels) -> Fan | None:
-    """None if anything but a layer needs the value's elements."""
+def fan_after(start: Channels, besides: Node | None = None) -> Fan | None:
+    """None if anything but a layer, or the one reader `besides`, needs the value's elements."""
     reached, fan = [start], Fan([], [])
     for each in reached:
         if is_pinned(each.value):
             return None
         for node in readers(each.value):
+            if node is besides and each is start:
+                continue
             layer = as_layer(node)
             if layer and layer.x is each.value and layer.in_axis == each.axis - (rank(each.value) or 0):
                 fan.layers.append(layer)
@@ -56,16 +65,62 @@ def fan_after(start: Channels) -> Fan | None:
 def fold_into_layers_after(g: Builder, last: Node) -> Outcome:
     """W·f(s·x + c) + b = (W·s)·f(x) + (W·c + b), in each of the layers that read it, where f moves tokens.
 
-    That takes a BatchNormalization into queries, keys and values, and the shift of an RMS norm too.
+    That takes a BatchNormalization into queries, keys and values, and the shift of an RMS norm too. Where a
+    residual Add reads it as well, s moves behind that Add and joins the next scale.
     """
     result = last.outputs[0]
     if result.dtype != FLOAT or (affine := _foldable(last)) is None:
         return None
+    residual = _residual_after(g, affine)
     for axis in reversed(range(count := rank(result) or 0)):
         vectors = affine.along(axis - count, width) if (width := static_dim(result, axis)) else None
-        if vectors is not None and (fan := fan_after(Channels(result, axis))) is not None:
-            return fan.objection_to(vectors[1]) or _folded(g, affine, fan, *vectors)
+        if vectors is None or (fan := fan_after(Channels(result, axis), residual and residual.add)) is None:
+            continue
+        if objection := fan.objection_to(vectors[1]):
+            return objection
+        replacements = _folded(g, affine, fan, *vectors)
+        if residual is not None:
+            replacements[residual.add.outputs[0]] = _carried(g, affine, residual, replacements)
+        return g.replace_values(replacements)
     return None
+
+
+class _Residual(NamedTuple):
+    """The Add of a value and of a branch that ends in a layer."""
+
+    add: Node
+    branch: Value
+
+
+def _residual_after(g: Builder, affine: Affine) -> _Residual | None:
+    """The residual Add that reads the result, if the scale can move behind it and merge with the next one."""
+    result, factors = affine.nodes[-1].outputs[0], np.abs(affine.scale)
+    # Channels of ever more different sizes would be hard to round to narrow numbers.
+    if not g.options.precision_spec.is_exact:
+        return None
+    if factors.min() < 1 / _MOST_CARRIED or factors.max() > _MOST_CARRIED:
+        return None
+    add = next((node for node in readers(result) if kind(node) == "Add" and node.graph is g.graph), None)
+    later = as_affine(only_reader(add.outputs[0])) if add is not None else None
+    if add is None or later is None or not later.scales or dims(add.outputs[0]) != dims(result):
+        return None
+    branch = next((term for term in given_inputs(add) if term is not result), result)
+    layer = as_layer(chain_to(branch).x.producer())
+    if layer is None or only_reader(branch) is not add or dims(branch) != dims(result):
+        return None
+    takes_scale = affine.along(layer.out_axis, layer.out_channels) and only_reader(layer.weight)
+    return _Residual(add, branch) if takes_scale else None
+
+
+def _carried(g: Builder, affine: Affine, residual: _Residual, equal: Mapping[Value, Value]) -> Value:
+    """(s·x + c) + y = s·(x + (y + c) / s)"""
+    branch = equal.get(residual.branch, residual.branch)
+    scaled = Affine(branch, 1 / affine.scale, affine.shift / affine.scale).build(g)
+    result = scaled and Affine(g.op("Add", affine.x, scaled, like=residual.add), affine.scale).build(g)
+    if result is None:
+        raise Unavailable(_OUT_OF_RANGE)
+    g.consume(residual.add)
+    return result
 
 
 def _foldable(last: Node) -> Affine | None:
@@ -81,7 +136,8 @@ def _foldable(last: Node) -> Affine | None:
     return shift if shift and not shift.scales and not any(norm.is_centred for norm in norms) else None
 
 
-def _folded(g: Builder, affine: Affine, fan: Fan, scale: Array, shift: Array) -> Outcome:
+def _folded(g: Builder, affine: Affine, fan: Fan, scale: Array, shift: Array) -> dict[Value, Value]:
+    """Replacements for the results of the fan's layers and Shapes."""
     made: dict[Value | None, Value] = {affine.nodes[-1].outputs[0]: affine.x}
     replacements = {}
     for node in upstream((node.outputs[0] for node in fan.between), set(fan.between).__contains__):
@@ -94,10 +150,10 @@ def _folded(g: Builder, affine: Affine, fan: Fan, scale: Array, shift: Array) ->
         bias = layer.bias() + np.sum(weights * shift.reshape(by_group), axis=(2, 3)).ravel()
         scaled = weights * scale.reshape(by_group) if affine.scales else None
         if (result := layer.rebuild(g, made[layer.x], scaled, bias)) is None:
-            return Declined("the folded constants would not fit their type")
+            raise Unavailable(_OUT_OF_RANGE)
         replacements[layer.node.outputs[0]] = result
     g.consume(*affine.nodes, *fan.between, *(layer.node for layer in fan.layers))
-    return g.replace_values(replacements)
+    return replacements
 
 
 @rule(op("Add", op("Mul"), name="last"), stage=Stage.FINISH)
