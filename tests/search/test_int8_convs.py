@@ -295,5 +295,5 @@ def test_an_average_pool_runs_as_a_depthwise_conv(only, height, settings, is_con
         w=weights(16, 16, 1, 1), v=weights(16, 16, 1, 1, seed=1),
     )  # fmt: skip
     *feeds, unseen = (feed_for(before, {"N": 4, "H": 6}, seed) for seed in range(9))
-    after = quantize(before, samples=feeds, only=["cleanup"])
+    after = quantize(before, samples=feeds, only=["cleanup"], max_error=1)
     assert ("AveragePool" not in after.ops) == is_conv and 0 < error_on(unseen, before, after.proto) < 0.04

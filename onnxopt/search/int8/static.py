@@ -80,7 +80,7 @@ class Kernel:
         """The squared norm of each output channel's weights, as a multiple of the mean."""
         squares = np.square(self._weights).reshape(len(self._weights), -1).sum(1)
         by_channel = squares.reshape(-1, self.layer.out_channels).mean(0)
-        return np.maximum(by_channel / (by_channel.mean() or 1), _LEAST_GAIN)
+        return np.asarray(np.maximum(by_channel / (by_channel.mean() or 1), _LEAST_GAIN))
 
     def stored(self, integers: Array) -> Array:
         """Numbers in the order of `weights`, as [output, input of a group, *kernel]."""
