@@ -192,9 +192,12 @@ def test_gate_into_weights_takes_an_empty_batch_under_the_runtimes_optimizations
     assert run(result.proto, feed, optimized=True)[0].shape[0] == 0
 
 
-@pytest.mark.parametrize(("size", "fires"), [("7,41", True), ("H,W", False)])
-def test_gate_at_full_size(size, fires):
-    chosen("gate_at_full_size", SQUEEZE_EXCITE % size, **BLOCK, sizes=SIZES[:2], fires=fires)
+@pytest.mark.parametrize(
+    ("batch", "size", "fires"), [("2", "7,41", True), ("N", "7,41", False), ("2", "H,W", False)]
+)
+def test_gate_at_full_size(batch, size, fires):
+    text = (SQUEEZE_EXCITE % size).replace("[N,", f"[{batch},")
+    chosen("gate_at_full_size", text, **BLOCK, sizes=SIZES[:2], fires=fires)
 
 
 def test_channels_are_padded_through_their_cluster():

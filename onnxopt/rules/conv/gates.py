@@ -9,7 +9,7 @@ from onnxopt.analysis.blocked import comes_from_conv, is_gate
 from onnxopt.analysis.resize import repeated
 from onnxopt.analysis.rounding import reorders
 from onnxopt.analysis.sizes import size_of
-from onnxopt.graph.values import dims, static_dim
+from onnxopt.graph.values import static_dim
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 from onnxopt.rules.conv.common import as_convolution
 
@@ -34,11 +34,14 @@ def gate_into_weights(g: Builder, node: Node, x: Value, gate: Value) -> Outcome:
 
 @rule(op("Conv", op("Mul", "x", "gate"), name="node"), stage=Stage.CHOICE)
 def gate_at_full_size(g: Builder, node: Node, x: Value, gate: Value) -> Outcome:
-    """g ⊙ x = Resize(g) ⊙ x, where x has a static size: a Mul of equal shapes stays in the layout."""
+    """g ⊙ x = Resize(g) ⊙ x, where x has a static shape: a Mul of equal shapes stays in the layout.
+
+    After a Resize the runtime can tell that two dims are equal only if they are numbers, the batch included.
+    """
     height, width = static_dim(x, 2), static_dim(x, 3)
     if not (height and width and is_gate(gate, x) and comes_from_conv(x) and comes_from_conv(gate)):
         return None
-    if (dims(gate) or ())[0] != (dims(x) or ())[0] or g.opset < 10:
+    if not static_dim(x, 0) or static_dim(gate, 0) != static_dim(x, 0) or g.opset < 10:
         return None
     spread = repeated(g, gate, np.array([1, 1, height, width], np.float32))
     return g.replace(g.op("Conv", g.op("Mul", x, spread), *node.inputs[1:], like=node))
