@@ -43,3 +43,12 @@ def test_a_later_layer_fixes_the_number_of_heads(last, is_demanded):
     sizes = [{"S": 3, "T": 3}] if is_demanded else [{"S": 3, "T": 3}, {"S": 6, "T": 3}]
     after = check(text, options=ORT, sizes=sizes, **parts)
     assert ("demanded_reshape" in after.rules) == ("reshape_before_projection" in after.rules) == is_demanded
+
+
+def test_a_conv_in_a_branch_demands_nothing_of_the_other_runs():
+    text = """(float[1,1,S] x, bool c) => (float[?,?,?] y, int64[?] places) {
+        y = If(c) <then_branch = a () => (float[?,?,?] p) { p = Conv(x, w) },
+                   else_branch = b () => (float[?,?,?] q) { q = Abs(x) }>
+        size = Shape(x)  length = Gather(size, two)  room = Sub(length, four)
+        steps = Range(zero, room, one)  places = Shape(steps) }"""
+    check(text, sizes=[{"S": 2, "c": False}], w=weights(1, 1, 5), zero=0, one=1, two=2, four=4)

@@ -100,3 +100,10 @@ def test_the_epsilon_of_a_norm_stays_where_the_runtime_fuses_it():
 def test_a_short_repeat_is_a_concat(target, becomes):
     text = f"(float[N,512,1] x) => (float[{','.join('?' * len(target))}] y) {{ y = Expand(x, target) }}"
     check(text, options=ORT, target=target, becomes=[becomes])
+
+
+@pytest.mark.parametrize(("before", "becomes_product"), [("r = Abs(s)", False), ("r = Abs(q)", True)])
+def test_a_sum_stays_where_its_rounding_is_magnified(before, becomes_product):
+    text = f"""(float[N,64,64] x) => (float[N,1,64] y) {{
+        s = ReduceMean<axes=[1]>(x)  p = Mul(x, x)  q = ReduceMean<axes=[1]>(p)  {before}  y = Sqrt(r) }}"""
+    assert ("MatMul" in check(text, options=ORT).ops) == becomes_product

@@ -172,3 +172,9 @@ def test_a_transpose_between_reshapes_of_other_axes(last, is_one):
     text = """(float[N,2,3,4] x) => (float[N,2,?,?] y) {
         j = Reshape(x, first)  t = Transpose<perm=[0,2,1]>(j)  y = Reshape(t, last) }"""
     assert (check(text, first=[-1, 3, 4], last=last).ops == ["Transpose"]) == is_one
+
+
+def test_keys_are_transposed_in_the_dims_in_which_they_are_multiplied():
+    text = """(float[N,4,5,4] q, float[N,2,2,3,4] x) => (float[N,4,5,3] y) {
+        j = Reshape(x, first)  t = Transpose<perm=[0,2,1]>(j)  k = Reshape(t, last)  y = MatMul(q, k) }"""
+    check(text, first=[-1, 3, 4], last=[-1, 4, 4, 3], becomes=["Reshape", "Transpose", "MatMul"])

@@ -14,17 +14,18 @@ from onnx_ir import Node, Value
 from onnxopt.analysis.emptiness import never_empty
 from onnxopt.analysis.moments import reduced_axes
 from onnxopt.analysis.reshapes import reshape
-from onnxopt.analysis.rounding import Sink, reorders
+from onnxopt.analysis.rounding import SEVERE, Sink, magnified
 from onnxopt.analysis.sizes import known_dims, size_of, usual_size
 from onnxopt.graph.nodes import first_input, kind, operand, perm_of
 from onnxopt.graph.shapes.symbols import product
 from onnxopt.graph.values import FLOAT, Dims, rank, readers, scalar
-from onnxopt.rewrite import Builder, Outcome, Stage, const, op, rule
+from onnxopt.rewrite import Builder, Declined, Outcome, Stage, const, op, rule
 
 # Fewer numbers take less time than calling several kernels does.
 _LEAST_SIZE = 4096
 # A shorter row does not fill a vector.
 _SHORTEST_ROW = 16
+_OF_SQUARES = frozenset({"ReduceL2", "ReduceSumSquare"})
 
 
 class _Parts(NamedTuple):
@@ -50,13 +51,28 @@ def _is_slow_in_the_middle(parts: _Parts) -> bool:
     return bool(parts.outer) and may_be_one_row and usual_size(parts.inner) >= _SHORTEST_ROW
 
 
-@rule(op({"ReduceL2", "ReduceSumSquare"}, "x", name="node"), stage=Stage.FINISH)
-@reorders(Sink.STEP)  # No term is negative, so none cancels.
+def _is_square(node: Node) -> bool:
+    if kind(node) == "Pow":
+        return bool(scalar(node.inputs[1]) == 2)
+    return kind(node) == "Mul" and node.inputs[0] is node.inputs[1]
+
+
+def _magnified(g: Builder, node: Node) -> Declined | None:
+    """A sum of squares is off by a share of itself, which no root or division magnifies unless it cancels."""
+    source = first_input(node).producer()
+    is_of_squares = kind(node) in _OF_SQUARES or (source is not None and _is_square(source))
+    may_cancel = any(kind(reader) == "Sub" for reader in readers(node.outputs[0]))
+    return magnified(g, node.outputs, Sink.STEP if is_of_squares and not may_cancel else SEVERE)
+
+
+@rule(op(_OF_SQUARES, "x", name="node"), stage=Stage.FINISH)
 def sum_of_squares(g: Builder, node: Node, x: Value) -> Outcome:
     """ReduceSumSquare(x) = ReduceSum(x · x), and ReduceL2 is the root of that."""
     parts = _parts_of(node)
     if parts is None or usual_size(parts.inner or parts.reduced) < _SHORTEST_ROW:
         return None
+    if objection := _magnified(g, node):
+        return objection
     axes, keeps_dims, turn = reduced_axes(node) or (), operand(node, "keepdims"), x.producer()
     if turn is not None and kind(turn) == "Transpose" and keeps_dims:
         # The runtime would move the sum before the Transpose, where `sum_as_product` could not see it.
@@ -72,13 +88,15 @@ def sum_of_squares(g: Builder, node: Node, x: Value) -> Outcome:
 def sum_as_product(g: Builder, node: Node, x: Value) -> Outcome:
     """ReduceSum(x) = MatMul([1 … 1], x) over middle axes, and ReduceMean likewise.
 
-    The terms are added up in the same order, ten times as fast or more at a batch of 1.
+    That is ten times as fast or more at a batch of 1.
     """
     parts = _parts_of(node)
     if parts is None or not _is_slow_in_the_middle(parts):
         return None
     if kind(node) == "ReduceMean" and not never_empty(x, reduced_axes(node) or ()):
         return None
+    if objection := _magnified(g, node):
+        return objection
     count = product(parts.reduced)
     rows = reshape(g, x, (*parts.outer, count, product(parts.inner)))
     if isinstance(count, int):

@@ -4,8 +4,8 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.emptiness import proven_nonzero
-from onnxopt.analysis.reshapes import constant_view
-from onnxopt.analysis.sizes import known_dims
+from onnxopt.analysis.reshapes import constant_view, reshape
+from onnxopt.analysis.sizes import known_dims, measured_by
 from onnxopt.analysis.views import axes_of, moves_data, view_by
 from onnxopt.graph.nodes import DYNAMIC, first_input, kind, operand, perm_of
 from onnxopt.graph.ops import REDUCTIONS, RESHAPING, UNARY, VIEWS
@@ -118,19 +118,23 @@ def reshape_into_gather(g: Builder, node: Node, gather: Node, x: Value, indices:
 
 @rule(op("Reshape", op("Transpose", op("Reshape", "x", name="join"), name="turn"), name="split"))
 def transpose_between_reshapes(g: Builder, split: Node, turn: Node, join: Node, x: Value) -> Outcome:
-    """Reshape(Transpose(Reshape(x))) = Transpose(x), if the Reshapes join and split axes that do not move.
+    """Reshape(Transpose(Reshape(x))) = Transpose(Reshape(x)), if the last Reshape keeps the axes that move.
 
-    torch.export transposes the keys of an attention in this way.
+    torch.export transposes the keys of an attention in this way, and often no Reshape is left.
     """
-    source, perm = known_dims(x), perm_of(turn)
+    result, perm = known_dims(split.outputs[0]), perm_of(turn)
     fixed = next((axis for axis, origin in enumerate(perm) if axis != origin), 0)
-    moved = known_dims(join.outputs[0])[fixed:]
-    if not moved or source[-len(moved) :] != moved:
+    moved = known_dims(turn.outputs[0])[fixed:]
+    if not moved or result[-len(moved) :] != moved:
         return None
-    leading = len(source) - len(moved)
+    leading = len(result) - len(moved)
+    wanted = (*result[:leading], *known_dims(join.outputs[0])[fixed:])
+    # Elsewhere, other rules choose the dims in which a Transpose runs.
+    if known_dims(x) != wanted and kind(only_reader(split.outputs[0])) != "MatMul":
+        return None
     order = [*range(leading), *(axis - fixed + leading for axis in perm[fixed:])]
-    is_same = dims(split.outputs[0]) == tuple(source[axis] for axis in order)
-    return g.replace(g.op("Transpose", x, perm=order, like=turn)) if is_same else None
+    rows = reshape(g, x, wanted, at_hand=measured_by([join, split]))
+    return g.replace(g.op("Transpose", rows, perm=order, like=turn))
 
 
 @rule(op("Transpose", op("Transpose", "x", name="inner", shared=True), name="outer"))
