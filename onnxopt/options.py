@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, get_args
 
 from onnxopt.errors import BadInput, unknown_name
@@ -132,8 +132,7 @@ class Options:
 
     @property
     def target_spec(self) -> Target:
-        target = PORTABLE if self.precision_spec.computes_fp16 else TARGETS[self.target]
-        return target if target.provider == self.provider else replace(target, provider=self.provider)
+        return PORTABLE if self.precision_spec.computes_fp16 else TARGETS[self.target]
 
     @property
     def timing_decides(self) -> bool:

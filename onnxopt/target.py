@@ -43,8 +43,6 @@ class Target:
     avoided_ops: frozenset[str]
     # The channels that a Conv computes at once. It is 1 where that is not known.
     channel_block: int
-    # The execution provider that checks and times.
-    provider: str = CPU_PROVIDER
 
     def runs(self, stage: Stage) -> bool:
         return stage in self.stages

@@ -67,8 +67,8 @@ def open_job(
         if libraries:
             _check_libraries(runtime, libraries)
         job = Job(source, _with_own_samples(options, source), rules, runtime, scratch, progress)
-        if (provider := options.target_spec.provider) != CPU_PROVIDER:
-            job.provider = stack.enter_context(Runtime(runtime.libraries, provider))
+        if options.provider != CPU_PROVIDER:
+            job.provider = stack.enter_context(Runtime(runtime.libraries, options.provider))
             _check_provider(job.provider)
         yield job
 

@@ -17,7 +17,7 @@ import numpy as np
 from onnxopt.check.compare import Budget, Difference, Scale, Tolerance, rows_of, worst
 from onnxopt.check.parts import Part, is_own_quantity, ordinary, quiet_parts
 from onnxopt.check.probes import before_saturation, probed_value
-from onnxopt.check.ties import Decision
+from onnxopt.check.ties import Discretization
 from onnxopt.graph.values import Array
 from onnxopt.inputs.feeds import Trial, real_if_any
 from onnxopt.runtime.process import Feed
@@ -41,7 +41,7 @@ class Measure:
     output_names: Sequence[str]
     # By output: the parts that the graph shows, and how integers come from floats.
     joined: Mapping[str, Sequence[Part]]
-    decisions: Mapping[str, Decision]
+    decisions: Mapping[str, Discretization]
     # The outputs of the first few trials again, with other rounding. It is called at most once.
     rerun: Callable[[], Sequence[Feed]]
     _profiles: dict[str, _Profile] = field(default_factory=dict)

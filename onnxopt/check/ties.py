@@ -15,7 +15,7 @@ from onnxopt.graph.values import Array, is_float, name_of
 
 
 @dataclass(frozen=True)
-class Decision:
+class Discretization:
     """How an integer output comes about: as positions among some scores, or by rounding."""
 
     # The name of the floats that it is made from.
@@ -35,18 +35,18 @@ class Decision:
         return np.take_along_axis(scores, labels.astype(np.int64).reshape(shape), self.axis)
 
 
-def decisions(model: Model) -> dict[str, Decision]:
+def decisions(model: Model) -> dict[str, Discretization]:
     """By the name of the output."""
     integers = (value for value in model.graph.outputs if value.dtype and value.dtype.is_integer())
     return {name_of(value): found for value in integers if (found := _decision(value)) is not None}
 
 
-def _decision(value: Value) -> Decision | None:
+def _decision(value: Value) -> Discretization | None:
     while (node := value.producer()) is not None and kind(node) in RESHAPES | SELECTIONS | {"Cast"}:
         value = first_input(node)
         if is_float(value):
             axis = operand(node, "axis") if kind(node) in SELECTIONS else None
-            return Decision(name_of(value), axis)
+            return Discretization(name_of(value), axis)
         if kind(node) in SELECTIONS:
             break
     return None
