@@ -117,6 +117,11 @@ def test_a_scale_and_a_shift_go_into_several_layers():
     assert sorted(affine_before(TWO_LAYERS).ops) == ["Add", "Add", "MatMul", "MatMul"]
 
 
+def test_a_shift_joins_the_bias_that_a_layer_has():
+    after = affine_before("p = MatMul(n, u0)  y = Add(p, c)  z = MatMul(n, u1)")
+    assert after.ops.count("Add") == 2 and "merge_scales_and_shifts" not in after.rules
+
+
 def test_they_go_through_a_roll_of_the_tokens():
     roll = "a = Slice(n, one, four, one)  b = Slice(n, zero, one, one)  r = Concat<axis=1>(a, b)"
     assert "Mul" not in affine_before(f"{roll}  y = MatMul(r, u0)  z = MatMul(n, u1)").ops
@@ -152,7 +157,7 @@ def test_a_batchnorm_goes_into_convs_unless_one_pads():
 def test_a_stream_goes_through_a_split_whose_parts_all_stay_in_it(outputs, count):
     start = "t = MatMul(x, e)  a, b = Split<axis=1>(t, lengths)  s0 = Concat<axis=1>(b, a)"
     after = stream(start, outputs=outputs, lengths=[1, 3], sizes=[{"S": 4}])
-    assert centrings(after) == 2 * count
+    assert centrings(after) == 3 * count
 
 
 RESIDUAL = "h = MatMul(n, u0)  a = Tanh(h)  f = MatMul(a, d0)  s = Add(n, f)  t = Mul(s, g1)  y = Add(t, b1)"
@@ -170,3 +175,11 @@ RESIDUAL = "h = MatMul(n, u0)  a = Tanh(h)  f = MatMul(a, d0)  s = Add(n, f)  t 
 def test_a_scale_moves_along_a_residual_stream(scale, last, products):
     after = affine_before(RESIDUAL.replace("Mul(s, g1)", last), outputs="float[N,4,16] y", g0=scale)
     assert after.ops.count("Mul") == products and (after.ops[0] == "MatMul") == (scale is CONSTANTS["g0"])
+
+
+@pytest.mark.parametrize(("rows", "products"), [([0, 6, 16], 0), ([0, -1, 8], 1)], ids=["whole", "split"])
+def test_a_layer_scale_goes_into_the_layer_before_the_views(rows, products):
+    text = """(float[N,16,2,3] x) => (float[N,?,?] y) {
+        p = Conv<group=16>(x, w, c)  t = Transpose<perm=[0,2,3,1]>(p)  r = Reshape(t, rows)  y = Mul(s, r) }"""
+    parts = {"w": weights(16, 1, 1, 1), "c": weights(16), "s": weights(rows[-1], seed=1), "rows": rows}
+    assert check(text, options=ORT, **parts).ops.count("Mul") == products

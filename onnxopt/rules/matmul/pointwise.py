@@ -55,7 +55,9 @@ def linear_layers_with_bias(g: Builder, first: Node, x: Value, w: Value, variant
     owners.update(dict.fromkeys(region.nodes, first))
     if variant == _GEMMS:
         is_gain = rank(x) != 2 and any(_bias_after(region, layer) for layer in region.layers)
-        return _AsMatrix(g, region).patch() if is_gain and not region.images else None
+        # Queries, keys and values are flattened later, once `tokens_before_batch` has seen them.
+        is_fan = len(region.layers) == len(siblings) > 1
+        return _AsMatrix(g, region).patch() if is_gain and not (region.images or is_fan) else None
     if any(layer.in_channels % _QUAD for layer in region.layers):
         return Declined("the blocked layout takes input channels in fours")
     return _AsImage(g, region).patch()

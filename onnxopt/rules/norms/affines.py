@@ -1,4 +1,4 @@
-"""A scale and a shift that only linear layers read, perhaps several and perhaps behind views."""
+"""A scale and a shift by channel, which the layers round it take in, also behind views."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from onnx_ir import Node, Value
 
-from onnxopt.analysis.affine import AFFINE, Affine, as_affine, chain_to
+from onnxopt.analysis.affine import AFFINE, Affine, as_affine, as_biased, chain_to
 from onnxopt.analysis.layer import Layer, as_layer
 from onnxopt.analysis.moments import norms_before
-from onnxopt.analysis.rounding import reorders
-from onnxopt.graph.nodes import given_inputs, kind, upstream
+from onnxopt.analysis.rounding import magnified, reorders, sinks_after
+from onnxopt.graph.nodes import first_input, given_inputs, kind, upstream
+from onnxopt.graph.ops import VIEWS
 from onnxopt.graph.values import FLOAT, Array, dims, is_pinned, only_reader, rank, readers, static_dim
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, op, rule
 from onnxopt.rewrite.builder import Unavailable
@@ -148,12 +149,51 @@ def _folded(g: Builder, affine: Affine, fan: Fan, scale: Array, shift: Array) ->
     for layer in fan.layers:
         weights, by_group = layer.weights(), (layer.groups, 1, -1, 1)
         bias = layer.bias() + np.sum(weights * shift.reshape(by_group), axis=(2, 3)).ravel()
+        # With two Adds after it, even for a moment, other rules would not see the layer.
+        old = layer.node.outputs[0]
+        add = only_reader(old) if kind(layer.node) == "MatMul" else None
+        if add is not None and (biased := as_biased(add.outputs[0])):
+            old, bias = add.outputs[0], bias + biased.bias
         scaled = weights * scale.reshape(by_group) if affine.scales else None
         if (result := layer.rebuild(g, made[layer.x], scaled, bias)) is None:
             raise Unavailable(_OUT_OF_RANGE)
-        replacements[layer.node.outputs[0]] = result
+        replacements[old] = result
     g.consume(*affine.nodes, *fan.between, *(layer.node for layer in fan.layers))
     return replacements
+
+
+@rule(op(AFFINE, op(VIEWS), name="last"), stage=Stage.RUNTIME)
+def fold_through_views(g: Builder, last: Node) -> Outcome:
+    """s·f(W·x + b) + c = f((s·W)·x + (s·b + c)), for Reshapes and Transposes f that keep the channels."""
+    affine = as_affine(last)
+    if affine is None or not affine.scales or affine.x.dtype != FLOAT:
+        return None
+    views: list[Node] = []
+    start = affine.x
+    while (view := start.producer()) is not None and kind(view) in VIEWS and only_reader(start):
+        views.insert(0, view)
+        start = first_input(view)
+    biased = as_biased(start)
+    layer = as_layer((biased.x if biased else start).producer())
+    if layer is None or not views or not (count := rank(start)) or (biased and layer.out_axis != -1):
+        return None
+    reached = [Channels(start, count + layer.out_axis)]
+    for view in views:
+        reached = reached and passed_on(reached[0], view, VIEWS)
+    vectors = affine.along(reached[0].axis - (rank(affine.x) or 0), layer.out_channels) if reached else None
+    if vectors is None:
+        return None
+    if objection := magnified(g, last.outputs, sinks_after(layer.node)):
+        return objection
+    scale, shift = vectors
+    bias = (layer.bias() + (biased.bias if biased else 0)) * scale + shift
+    result = layer.rebuild(g, layer.x, layer.weights() * scale.reshape(layer.groups, -1, 1, 1), bias)
+    if result is None:
+        return Declined(_OUT_OF_RANGE)
+    for view in views:
+        result = g.op(kind(view), result, *view.inputs[1:], like=view)
+    g.consume(layer.node, *views)
+    return g.replace(result)
 
 
 @rule(op("Add", op("Mul"), name="last"), stage=Stage.FINISH)

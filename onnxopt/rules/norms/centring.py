@@ -25,6 +25,8 @@ from onnxopt.text import counted
 _MOST_CHANNELS = 1024
 # Of narrower rows, both kernels take about as long.
 _LEAST_CHANNELS = 16
+# Centring a value at run time costs up to what this many norms save.
+_NORMS_FOR_A_PASS = 2
 
 
 @rule(op({"LayerNormalization", "ReduceMean"}, "x", name="reader"), stage=Stage.RUNTIME)
@@ -45,9 +47,8 @@ def centre_residual_stream(g: Builder, reader: Node, x: Value) -> Outcome:
     cheaper = [norm for norm in stream.norms if _gains_as_rms(g, norm, stream)]
     if not cheaper:
         return None
-    # Centring a value at run time costs about what one norm saves.
     writer = _StreamWriter(g, stream)
-    if len(cheaper) <= writer.passes:
+    if len(cheaper) <= _NORMS_FOR_A_PASS * writer.passes:
         return Declined("too much of what its input sums up would have to be centred in each run")
     return g.replace_values(writer.rewritten(cheaper), note=counted(len(cheaper), "norm"))
 
