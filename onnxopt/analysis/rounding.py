@@ -90,7 +90,9 @@ def reorders(sinks: Sink = SEVERE) -> Callable[[_RuleFunction], _RuleFunction]:
         def guarded(g: Builder, **captures: Any) -> Outcome:
             outcome = function(g, **captures)
             if isinstance(outcome, Patch):
-                return magnified(g, outcome.replacements, sinks) or outcome
+                # A Shape that is read off another value gives the same sizes.
+                computed = (old for old in outcome.replacements if kind(old.producer()) not in MEASURES)
+                return magnified(g, computed, sinks) or outcome
             return outcome
 
         return guarded

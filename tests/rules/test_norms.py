@@ -96,7 +96,7 @@ def test_two_norms_of_one_value_keep_their_form():
 
 
 def test_a_stream_may_be_measured():
-    after = stream(edit=("Tanh(h1)", "Tanh(h1)  size = Shape(s1)"), outputs=", int64[3] size")
+    after = stream(edit=("Tanh(h1)", "Tanh(h1)  k = Shape(s1)  size = Neg(k)"), outputs=", int64[3] size")
     assert centrings(after) == 0
 
 
