@@ -178,7 +178,7 @@ def test_a_branch_keeps_what_it_reads_of_a_layer(inner, result):
 WIDE = {"w": weights(32, 64), "b": weights(1, 64), "v": weights(64, 32), "c": weights(32), "g": weights(32)}
 
 
-def wide_block(*, shape="N,S,32", outputs="", **parts):
+def wide_block(*, shape="N,3,32", outputs="", **parts):
     text = f"""(float[{shape}] x) => (float[?,?,32] y {outputs}) {{
         p = MatMul(x, w)  h = Add(b, p)  a = Tanh(h)  l, r = Split<axis=2>(a)  gated = Mul(l, r)
         both = Concat<axis=2>(gated, l)  q = MatMul(both, v)  d = Add(q, c)  s = Add(d, x)
@@ -193,12 +193,18 @@ def test_layers_with_a_bias_become_gemms_on_one_matrix():
 
 
 def test_an_output_is_not_flattened():
-    assert wide_block(outputs=", float[N,S,64] h").ops.count("Gemm") == 1
+    assert wide_block(outputs=", float[N,3,64] h").ops.count("Gemm") == 1
 
 
 def test_an_old_opset_flattens_only_what_a_constant_target_restores():
-    assert "Gemm" not in wide_block(opset=13).ops
-    assert wide_block(opset=13, shape="N,3,32").ops.count("Gemm") == 2
+    assert "Gemm" not in wide_block(opset=13, shape="N,S,32").ops
+    assert wide_block(opset=13).ops.count("Gemm") == 2
+
+
+@pytest.mark.parametrize("shape", ["N,S,32", "1,16400,32"])
+def test_a_layer_whose_result_may_leave_the_cache_stays(shape):
+    after = wide_block(shape=shape, sizes=LENGTHS if "S" in shape else [])
+    assert after.ops.count("Gemm") == 1 and after.ops[0] == "MatMul"
 
 
 def test_two_layers_in_one_sum_add_its_bias_once():

@@ -13,7 +13,7 @@ from onnxopt.analysis.reshapes import constant_view
 from onnxopt.analysis.sizes import SizeUnavailable, SizeWriter, known_dims, origins_in
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand, upstream
 from onnxopt.graph.ops import ELEMENTWISE, RESHAPING
-from onnxopt.graph.shapes.symbols import Symbolic
+from onnxopt.graph.shapes.symbols import Symbolic, product, quotient
 from onnxopt.graph.values import (
     FLOAT,
     SMALL,
@@ -31,6 +31,7 @@ from onnxopt.rewrite import WHOLE_GRAPH, Builder, Outcome, Stage, rule
 from onnxopt.rules.matmul.region import as_linear
 from onnxopt.text import counted
 
+_LARGEST_RESULT = 2**20
 # They work along the axis that their operand `axis` names.
 _ALONG_AN_AXIS = frozenset({"LayerNormalization", "RMSNormalization", "Split"})
 
@@ -73,8 +74,10 @@ class _MatrixWriter:
     def visit(self, node: Node) -> None:
         if node in self._last:
             return
-        if (found := _bias_after(node)) and found[0] not in self._last and self._can_restore(node.outputs[0]):
-            self._write_gemm(node, *found)
+        if found := _bias_after(node):
+            # On a matrix, the runtime would make a Gemm of it anyway, so any other layer stays as it is.
+            if found[0] not in self._last and self._can_restore(node.outputs[0]) and self._stays_cached(node):
+                self._write_gemm(node, *found)
         elif not any(value in self._flat for value in node.inputs):
             return
         elif kind(node) in RESHAPING:
@@ -89,9 +92,9 @@ class _MatrixWriter:
         needed = (old for old in self._flat if not inside.issuperset(readers(old)))
         return {old: self._restored(self._flat[old], old) for old in needed} | found
 
-    def _write_gemm(self, product: Node, add: Node, bias: Value) -> None:
-        x, weight = given_inputs(product)
-        self._record(product, [self._g.op("Gemm", self._matrix(x), weight, _as_vector(bias), like=product)])
+    def _write_gemm(self, matmul: Node, add: Node, bias: Value) -> None:
+        x, weight = given_inputs(matmul)
+        self._record(matmul, [self._g.op("Gemm", self._matrix(x), weight, _as_vector(bias), like=matmul)])
         self.biases[add] = bias
 
     def _write_reshape(self, node: Node) -> None:
@@ -142,6 +145,17 @@ class _MatrixWriter:
         source = first_input(node) if node is not None and kind(node) in RESHAPING else value
         return value if source in self._flat or source in self._reshaped else source
 
+    def _stays_cached(self, matmul: Node) -> bool:
+        """Whether one item's result is small, or else, if its size is open, no wider than the layer's input.
+
+        A Gemm writes its bias first and reads that back, which is slow once the result has left the cache.
+        """
+        depth, shape = static_dim(matmul.inputs[0], -1) or 0, known_dims(matmul.outputs[0])
+        batches = (dim for value in self._g.model.required_inputs for dim in known_dims(value)[:1])
+        counts = (quotient(product(shape), batch) for batch in (*batches, 1))
+        count = next((each for each in counts if isinstance(each, int)), None)
+        return int(shape[-1]) <= depth if count is None else count <= _LARGEST_RESULT
+
     def _can_restore(self, value: Value) -> bool:
         """Whether one Reshape gives a matrix these dims. Before opset 14, a 0 in its target copies a dim."""
         dynamic = sum(isinstance(dim, Symbolic) for dim in known_dims(value))
@@ -154,12 +168,12 @@ class _MatrixWriter:
         return g.op("Reshape", matrix, self._sizes.tensor(shape, self._origins), allowzero=1)
 
 
-def _bias_after(product: Node) -> tuple[Node, Value] | None:
+def _bias_after(matmul: Node) -> tuple[Node, Value] | None:
     """The Add or Sum that alone reads a linear layer on tokens, and its term that is the layer's bias."""
-    layer = as_linear(product) if kind(product) == "MatMul" else None
+    layer = as_linear(matmul) if kind(matmul) == "MatMul" else None
     if layer is None or (rank(layer.x) or 0) < 3:
         return None
-    rows = product.outputs[0]
+    rows = matmul.outputs[0]
     # A tiny layer takes less time than calling the Reshapes does.
     if max(size(layer.weight) or 0, math.prod(d for d in known_dims(rows) if isinstance(d, int))) < SMALL:
         return None
