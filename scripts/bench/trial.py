@@ -99,7 +99,10 @@ class _Runner:
                 outcome.failure = outcome.failure or f"does not run at the size '{label}': {error}"
                 outcome.errors[label] = math.nan
             else:
-                outcome.errors.setdefault(label, worst_output(self.trial.metric, expected, actual))
+                worst = outcome.errors.setdefault(label, worst_output(self.trial.metric, expected, actual))
+                # After giving a stale result for a new size, OpenVINO skips most of the model at any size.
+                if math.isinf(worst):
+                    self.runs[name] = load(*self.trial.entrants[name], self.trial.threads)
 
     def _failed_sizes(self, name: str) -> list[str]:
         return [label for label, error in self.outcomes[name].errors.items() if math.isnan(error)]

@@ -19,18 +19,11 @@ from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.ops import ELEMENTWISE
 from onnxopt.graph.values import dims, is_constant, is_pinned, only_reader, rank, readers, size, static_dim
 from onnxopt.rewrite import Builder
+from onnxopt.rules.conv.common import channels_first, channels_last
 from onnxopt.search.int8.smoothing import Smoothing
 
 # An activation function that is spelled out has at most this many nodes.
 _LONGEST_TAIL = 8
-
-
-def to_last(g: Builder, x: Value, spatial: int) -> Value:
-    return g.op("Transpose", x, perm=[0, *range(2, 2 + spatial), 1])
-
-
-def to_first(g: Builder, x: Value, spatial: int) -> Value:
-    return g.op("Transpose", x, perm=[0, 1 + spatial, *range(1, 1 + spatial)])
 
 
 def entering(
@@ -43,15 +36,15 @@ def entering(
     """
     x = first_input(conv)
     if (gated := _as_gated_image(conv)) is None:
-        return to_last(g, x, spatial), smoothing
+        return channels_last(g, x, spatial), smoothing
     (image, gate), divisors = gated, smoothing.divisors
     rest = replace(smoothing, centre=smoothing.centre / divisors, divisors=np.ones_like(divisors))
     if alone:
-        return to_last(g, x, spatial), rest
+        return channels_last(g, x, spatial), rest
     # The runtime would push two Transposes back through the Mul.
     row = g.op("Reshape", gate, [0, *[1] * spatial, len(divisors)])
     scaled = row if (divisors == 1).all() else g.op("Mul", row, 1 / divisors)
-    return g.op("Mul", to_last(g, image, spatial), scaled), rest
+    return g.op("Mul", channels_last(g, image, spatial), scaled), rest
 
 
 def _as_gated_image(conv: Node) -> tuple[Value, Value] | None:
@@ -77,7 +70,7 @@ def leaving(g: Builder, conv: Node, y: Value, spatial: int) -> dict[Value, Value
         else:
             inputs = (None if value is None else copies.get(value, value) for value in node.inputs)
             copies[result] = g.op(kind(node), *inputs, like=node)
-    return {result: to_first(g, copies[result], spatial)}
+    return {result: channels_first(g, copies[result], spatial)}
 
 
 def along_channels(node: Node) -> Affine | None:

@@ -15,8 +15,9 @@ from onnxopt.analysis.affine import as_affine
 from onnxopt.graph.nodes import first_input, given_inputs, kind
 from onnxopt.graph.values import Array, is_pinned, only_reader, readers, size
 from onnxopt.rewrite import Builder
+from onnxopt.rules.conv.common import channels_first
 from onnxopt.search.int8.calibration import ActivationStats
-from onnxopt.search.int8.channels_last import entering, leaving, to_first
+from onnxopt.search.int8.channels_last import entering, leaving
 from onnxopt.search.int8.coherence import coherent_excess
 from onnxopt.search.int8.equalization import Equalization
 from onnxopt.search.int8.linear import Linear
@@ -331,7 +332,7 @@ class Dense(Unit):
             if layer.is_conv and not alone:
                 replacements |= leaving(g, node, y, spatial)
             else:
-                replacements[result] = to_first(g, y, spatial) if layer.is_conv else y
+                replacements[result] = channels_first(g, y, spatial) if layer.is_conv else y
         return replacements
 
     def _stored(self, g: Builder, copy: ModelCopy, layer: Linear, weights: ChannelWeights) -> Value:

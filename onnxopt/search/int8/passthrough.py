@@ -15,7 +15,8 @@ from onnxopt.graph.nodes import first_input, given_inputs, kind, operand
 from onnxopt.graph.values import Array, constant, rank, static_dim
 from onnxopt.graph.window import Window, window
 from onnxopt.rewrite import Builder
-from onnxopt.search.int8.channels_last import along_channels, to_first, to_last
+from onnxopt.rules.conv.common import channels_first, channels_last
+from onnxopt.search.int8.channels_last import along_channels
 from onnxopt.search.int8.filters import Filters, least_scale
 from onnxopt.search.int8.params import Encoding, QuantParams
 from onnxopt.search.int8.regions import Line, RegionOp, as_line, hard_gate
@@ -131,8 +132,8 @@ def _below_zero(
 
 def _repeated(g: Builder, integers: Value, rows: int, columns: int) -> Value:
     """An image with each pixel repeated. The runtime's Resize moves channels-last integers one by one."""
-    image = to_last(g, integers, 2)
+    image = channels_last(g, integers, 2)
     shape = g.op("Mul", size_of(g, image, range(4)), [1, rows, columns, 1])
     for axis, count in (3, columns), (2, rows):
         image = g.op("Concat", *[image] * count, axis=axis)
-    return to_first(g, reshape_to(g, image, shape), 2)
+    return channels_first(g, reshape_to(g, image, shape), 2)

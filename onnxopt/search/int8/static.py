@@ -15,8 +15,9 @@ from onnxopt.analysis.phases import as_phases, cropped, interleaved
 from onnxopt.graph.nodes import first_input, operand
 from onnxopt.graph.values import Array
 from onnxopt.rewrite import Builder
+from onnxopt.rules.conv.common import channels_first, channels_last
 from onnxopt.search.int8.calibration import ActivationStats
-from onnxopt.search.int8.channels_last import sources, to_first, to_last
+from onnxopt.search.int8.channels_last import sources
 from onnxopt.search.int8.coherence import felt_square
 from onnxopt.search.int8.filters import Filters, least_scale
 from onnxopt.search.int8.params import Encoding
@@ -156,9 +157,9 @@ class StaticWeights:
             y = convolve()
         else:
             spatial, channels = len(phases.counts), conv.kernel.layer.out_channels
-            wide = to_last(g, convolve(pads=phases.window.pads, **_NOT_OF_PHASES), spatial)
+            wide = channels_last(g, convolve(pads=phases.window.pads, **_NOT_OF_PHASES), spatial)
             image = cropped(g, interleaved(g, wide, phases.counts, channels), phases.before, phases.after)
-            y = to_first(g, image, spatial)
+            y = channels_first(g, image, spatial)
         return {RegionOp.at(node).result: conv.after.decode(g, y)}
 
 
