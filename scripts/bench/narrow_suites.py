@@ -1,6 +1,8 @@
 """The suites for int8 and int4, and their table."""
 
+import math
 import subprocess
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -58,7 +60,18 @@ def speed_error_size(contests: list[Contest]) -> Table:
             mean_speedup(contests, index),
             mean_cell((share(each, each.rows[index]) for each in contests), unit=""),
         ]
-    return Table(header, [lines, [means]], troubles(contests), labels=1)
+    return Table(header, [lines, [means]], [*troubles(contests), *_useless(contests)], labels=1)
+
+
+def _useless(contests: list[Contest]) -> Iterator[str]:
+    """A note for each result whose speed says little, as it does not compute what the original does."""
+    for contest in contests:
+        for row in contest.rows:
+            errors, subject = row.outcome.errors, f"{row.name} on {contest.model.name}"
+            if errors.get(contest.size, 0) >= 1:
+                yield f"{subject}: its outputs are further from the original's than zeros would be."
+            if math.inf in errors.values():
+                yield f"{subject}: at one size it gives a wrong shape or NaN. It is loaded again to be timed."
 
 
 def _suite(models: str, *contenders: Onnxopt | Peer) -> Suite:
