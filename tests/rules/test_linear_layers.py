@@ -130,6 +130,14 @@ def test_a_layer_is_composed_with_the_pointwise_conv_behind_its_views():
     assert (after.ops.count("MatMul"), after.ops.count("Conv")) == (1, 0)
 
 
+def test_a_size_that_a_resize_reads_is_no_reason_to_keep_the_rounding():
+    text = """(float[N,T,4] x, float[N,8,1,1] z) => (float[N,12,T,1] y, float[N,8,T,1] wide) {
+        p = MatMul(x, w)  t = Transpose<perm=[0,2,1]>(p)  r = Unsqueeze(t, last)
+        size = Shape(r)  wide = Resize(z, "", "", size)  y = Conv(r, v) }"""
+    constants = {"w": weights(4, 8), "v": weights(12, 8, 1, 1), "last": [3]}
+    assert "Conv" not in check(text, options=ORT, sizes=[{"N": 2, "T": 5}], **constants).ops
+
+
 @pytest.mark.parametrize(
     ("middle", "between", "bias", "count"),
     [
