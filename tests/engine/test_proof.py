@@ -13,7 +13,9 @@ from tests.kit import FakeTimer, assert_same, batchnorm, feed_for, model, optimi
 
 
 def optimize_with(planted, proto, **options):
-    return optimize(proto, rules=(*catalog(), *planted), **options)
+    # The planted rules are about Softplus, so nothing else may rewrite it.
+    others = (each for each in catalog() if each.name != "softplus_by_exp")
+    return optimize(proto, rules=(*others, *planted), **options)
 
 
 @rule(op("Softplus", "x"))
