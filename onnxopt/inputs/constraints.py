@@ -12,7 +12,7 @@ from onnxopt.graph.equation import einsum_labels
 from onnxopt.graph.marks import MISFIT
 from onnxopt.graph.nodes import given_inputs, input_at, kind, operand, symbolic_operand, upstream
 from onnxopt.graph.ops import BROADCASTING, CONVOLUTIONS, MEASURES, POOLS, QUANTIZED_CONVOLUTIONS
-from onnxopt.graph.shapes.evaluation import Evaluator
+from onnxopt.graph.shapes.evaluation import DimEvaluator
 from onnxopt.graph.shapes.symbols import Dim, product
 from onnxopt.graph.values import dim_at, dims, elements, rank, scalar
 from onnxopt.graph.window import window
@@ -46,7 +46,7 @@ class Constraint:
     relation: Literal["==", ">=", "broadcasts with"]
     right: Dim
 
-    def gap(self, evaluate: Evaluator) -> int:
+    def gap(self, evaluate: DimEvaluator) -> int:
         """How far the left side is above the right, or 0 if the constraint holds or cannot be evaluated."""
         left, right = evaluate(self.left), evaluate(self.right)
         if left is None or right is None or (self.relation == "broadcasts with" and 1 in (left, right)):

@@ -15,7 +15,7 @@ from onnx_ir import Value
 
 from onnxopt.errors import BadInput
 from onnxopt.graph.nodes import kind
-from onnxopt.graph.shapes.evaluation import Evaluator
+from onnxopt.graph.shapes.evaluation import DimEvaluator
 from onnxopt.graph.values import Array, Dim, dims, name_of, size
 from onnxopt.inputs.axes import Shapes
 from onnxopt.inputs.uses import Read, Uses, decides_a_size, sets_an_image_size, switch_settings, uses_of
@@ -192,9 +192,9 @@ class _Generator:
         return [] if graph is None else [value for value in graph.inputs if value.name in self.shapes]
 
     @functools.cached_property
-    def _evaluate(self) -> Evaluator:
+    def _evaluate(self) -> DimEvaluator:
         pairs = (zip(dims(v) or (), self.shapes[name_of(v)], strict=False) for v in self._inputs)
-        return Evaluator({dim: number for each in pairs for dim, number in each})
+        return DimEvaluator({dim: number for each in pairs for dim, number in each})
 
 
 def _words_in(value: Value) -> set[str]:

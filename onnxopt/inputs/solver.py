@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
-from onnxopt.graph.shapes.evaluation import Evaluator, free_symbols
+from onnxopt.graph.shapes.evaluation import DimEvaluator, free_symbols
 from onnxopt.graph.shapes.symbols import Symbolic
 from onnxopt.inputs.axes import Assignment, Axes, Axis
 from onnxopt.inputs.constraints import Constraint
@@ -25,10 +25,10 @@ class Solver:
         self._axes, self._constraints = axes, constraints
         self._by_symbol = {axis.symbol: axis for axis in axes.all}
 
-    def evaluator(self, sizes: Assignment) -> Evaluator:
+    def evaluator(self, sizes: Assignment) -> DimEvaluator:
         """What evaluates the graph's dims at these sizes."""
         assigned = {axis.symbol: size for axis, size in sizes.items() if axis.symbol is not None}
-        return Evaluator(self._axes.fixed | assigned)
+        return DimEvaluator(self._axes.fixed | assigned)
 
     def repaired(self, guess: Assignment, locked: Collection[Axis] = ()) -> Assignment:
         """Sizes near the guess that meet the constraints, as far as there are any. Locked axes stay."""

@@ -12,7 +12,7 @@ from onnxopt.analysis.work import multiply_adds
 from onnxopt.graph.model import Model
 from onnxopt.graph.nodes import input_at, kind
 from onnxopt.graph.ops import CONVOLUTIONS
-from onnxopt.graph.shapes.evaluation import Evaluator, free_symbols
+from onnxopt.graph.shapes.evaluation import DimEvaluator, free_symbols
 from onnxopt.graph.values import Dim, dims, is_float, name_of, static_dim
 from onnxopt.inputs.axes import Assignment, Axes, Axis
 
@@ -94,7 +94,7 @@ def _is_filtered(model: Model, axis: Axis) -> bool:
 
 def _is_affordable(model: Model, axes: Axes, sizes: Assignment, leeway: int) -> bool:
     symbols: dict[Dim, int] = {a.symbol: sizes.get(a, 1) for a in axes.all if a.symbol is not None}
-    evaluate = Evaluator(axes.fixed | symbols)
+    evaluate = DimEvaluator(axes.fixed | symbols)
 
     def shape_of(value: Value) -> tuple[int, ...]:
         return tuple(max(1, evaluate(dim) or 1) for dim in dims(value) or ())

@@ -21,7 +21,7 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {
 }
 
 
-class Evaluator:
+class DimEvaluator:
     """Evaluates dims for one assignment of numbers to the inputs' symbols."""
 
     def __init__(self, sizes: Mapping[Dim, int]) -> None:

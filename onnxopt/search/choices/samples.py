@@ -13,7 +13,7 @@ from onnxopt.analysis.work import SampleShapes, Shape, work
 from onnxopt.check.trace import Trace
 from onnxopt.check.visits import visits
 from onnxopt.graph.model import Model
-from onnxopt.graph.shapes.evaluation import Evaluator
+from onnxopt.graph.shapes.evaluation import DimEvaluator
 from onnxopt.graph.values import dims, is_tensor, name_of
 from onnxopt.inputs.resizing import shapes_of
 from onnxopt.runtime.process import Feed, Runtime
@@ -36,11 +36,11 @@ class GraphSample:
         return SampleShapes(self.trace.shapes)
 
     @functools.cached_property
-    def _evaluator(self) -> Evaluator:
+    def _evaluator(self) -> DimEvaluator:
         shapes = shapes_of(self.trace.feed)
         inputs = [value for value in self.trace.model.graph.inputs if value.name in shapes]
         pairs = (pair for v in inputs for pair in zip(dims(v) or (), shapes[name_of(v)], strict=False))
-        return Evaluator({dim: size for dim, size in pairs if not isinstance(dim, int)})
+        return DimEvaluator({dim: size for dim, size in pairs if not isinstance(dim, int)})
 
     def shape(self, value: Value) -> Shape:
         """The value's shape, which is empty if it is no tensor. The model is run only if need be."""
