@@ -220,3 +220,11 @@ def test_two_layers_in_one_sum_add_its_bias_once():
         p = MatMul(x, v)  f = Abs(x)  q = MatMul(f, u)  s = Sum(p, q, c)  y = LayerNormalization(s, g) }"""
     after = check(text, options=ORT, sizes=LENGTHS, u=weights(64, 32, seed=1), **WIDE)
     assert after.ops.count("Gemm") == 1
+
+
+def test_no_size_is_read_off_a_value_that_waits_for_it():
+    text = """(float[N,S,T,64] x) => (float[N,?,64] y) {
+        p = MatMul(x, w)  a = Add(p, b)  r = Reshape(a, joined)  s = Softmax(r)
+        q = MatMul(s, v)  c = Add(q, b)  y = Softmax(c) }"""
+    parts = {"w": weights(64, 64), "v": weights(64, 64, seed=1), "b": weights(64), "joined": [0, -1, 64]}
+    assert check(text, options=ORT, **parts).ops.count("Gemm") == 2

@@ -10,10 +10,10 @@ import numpy as np
 from onnx_ir import Graph, Node, Value
 
 from onnxopt.analysis.reshapes import constant_view
-from onnxopt.analysis.sizes import SizeUnavailable, SizeWriter, known_dims, origins_in
+from onnxopt.analysis.sizes import Origin, SizeUnavailable, SizeWriter, known_dims, origins_in
 from onnxopt.graph.nodes import first_input, given_inputs, kind, operand, upstream
 from onnxopt.graph.ops import ELEMENTWISE, RESHAPING
-from onnxopt.graph.shapes.symbols import Symbolic, product, quotient
+from onnxopt.graph.shapes.symbols import Dim, Symbolic, product, quotient
 from onnxopt.graph.values import (
     FLOAT,
     SMALL,
@@ -67,6 +67,8 @@ class _MatrixWriter:
         self._reshaped: dict[Value, Value] = {}
         # Each size is read off the first value that has it, so that no Reshape waits for its own readers.
         self._origins = origins_in(g.graph.inputs)
+        # Those that were known when each node was rewritten. Later ones may be computed from its result.
+        self._origins_at: dict[Node | None, dict[Dim, Origin]] = {}
         # A Reshape to an output would be a copy, and one inside the last norm would keep it from being fused.
         ends = [node for node in g.graph if any(map(is_pinned, node.outputs))]
         self._last = {*ends, *upstream((node.outputs[0] for node in ends), _is_in_formula)}
@@ -124,7 +126,7 @@ class _MatrixWriter:
             self._record(node, [g.op(op, *operands, like=node)])
 
     def _record(self, node: Node, matrices: Sequence[Value]) -> None:
-        self.rewritten[node] = None
+        self.rewritten[node], self._origins_at[node] = None, self._origins
         self._flat.update(zip(node.outputs, matrices, strict=True))
 
     def _operand(self, value: Value, result: Value) -> Value | Array:
@@ -165,7 +167,8 @@ class _MatrixWriter:
         g, shape = self._g, known_dims(old)
         if (view := constant_view(g, matrix, shape)) is not None:
             return view
-        return g.op("Reshape", matrix, self._sizes.tensor(shape, self._origins), allowzero=1)
+        origins = self._origins_at.get(old.producer(), self._origins)
+        return g.op("Reshape", matrix, self._sizes.tensor(shape, origins), allowzero=1)
 
 
 def _bias_after(matmul: Node) -> tuple[Node, Value] | None:
