@@ -141,6 +141,13 @@ def test_they_stay_where_something_else_needs_them(readers):
     assert "Mul" in affine_before(readers).ops
 
 
+@pytest.mark.parametrize(("tokens", "products"), [(4, 0), ("S", 1)])
+def test_they_go_through_a_mean_unless_it_may_have_no_terms(tokens, products):
+    text = f"""(float[N,{tokens},16] x) => (float[N,16] y) {{
+        m = Mul(x, g0)  n = Add(m, b0)  r = ReduceMean<axes=[1], keepdims=0>(n)  y = MatMul(r, u0) }}"""
+    assert check(text, options=ORT, sizes=[{"S": 0}, {"S": 2}], **CONSTANTS).ops.count("Mul") == products
+
+
 def test_a_large_shift_stays():
     affine_before(TWO_LAYERS, b0=np.full(16, 300, np.float32), declines="cost precision")
 

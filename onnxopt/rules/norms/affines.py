@@ -10,8 +10,9 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from onnxopt.analysis.affine import AFFINE, Affine, as_affine, as_biased, chain_to
+from onnxopt.analysis.emptiness import never_empty
 from onnxopt.analysis.layer import Layer, as_layer
-from onnxopt.analysis.moments import norms_before
+from onnxopt.analysis.moments import norms_before, reduced_axes
 from onnxopt.analysis.rounding import magnified, reorders, sinks_after
 from onnxopt.graph.nodes import first_input, given_inputs, kind, upstream
 from onnxopt.graph.ops import VIEWS
@@ -52,13 +53,18 @@ def fan_after(start: Channels, besides: Node | None = None) -> Fan | None:
                 fan.layers.append(layer)
             elif kind(node) == "Shape":
                 fan.between.append(node)
-            elif not (results := passed_on(each, node, AVERAGING)):
+            elif _may_average_nothing(node) or not (results := passed_on(each, node, AVERAGING)):
                 return None
             elif results[0] not in reached:
                 reached += results
                 fan.between.append(node)
     is_closed = all(set(sources(each, AVERAGING)) <= set(reached) for each in reached[1:])
     return fan if fan.layers and is_closed else None
+
+
+def _may_average_nothing(node: Node) -> bool:
+    """Whether it may be the mean of no numbers, which has none of their shift."""
+    return kind(node) == "ReduceMean" and not never_empty(first_input(node), reduced_axes(node) or ())
 
 
 @rule(op(AFFINE, name="last"), stage=Stage.RUNTIME)
