@@ -107,3 +107,11 @@ def test_a_sum_stays_where_its_rounding_is_magnified(before, becomes_product):
     text = f"""(float[N,64,64] x) => (float[N,1,64] y) {{
         s = ReduceMean<axes=[1]>(x)  p = Mul(x, x)  q = ReduceMean<axes=[1]>(p)  {before}  y = Sqrt(r) }}"""
     assert ("MatMul" in check(text, options=ORT).ops) == becomes_product
+
+
+@pytest.mark.parametrize("squares", ["q = ReduceMean<axes=[1]>(p)", "s = ReduceSum(p, axes)  q = Div(s, n)"])
+def test_the_sums_of_a_variance_that_cancels_stay(squares):
+    text = f"""(float[N,100,64] x) => (float[N,1,64] y) {{ m = ReduceMean<axes=[1]>(x)  p = Mul(x, x)
+        {squares}  k = Mul(m, m)  v = Sub(q, k)  y = Sqrt(v) }}"""
+    sizes = [{"x": weights(1, 100, 64) + 100}]
+    assert "MatMul" not in check(text, options=ORT, sizes=sizes, axes=[1], n=100.0).ops

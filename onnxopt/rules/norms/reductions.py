@@ -11,12 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from onnx_ir import Node, Value
 
+from onnxopt.analysis.algebra import ALGEBRAIC, onward
 from onnxopt.analysis.emptiness import never_empty
 from onnxopt.analysis.moments import reduced_axes
 from onnxopt.analysis.reshapes import reshape
 from onnxopt.analysis.rounding import SEVERE, Sink, magnified
 from onnxopt.analysis.sizes import known_dims, size_of, usual_size
 from onnxopt.graph.nodes import first_input, kind, operand, perm_of
+from onnxopt.graph.ops import VIEWS
 from onnxopt.graph.shapes.symbols import product
 from onnxopt.graph.values import FLOAT, Dims, rank, readers, scalar
 from onnxopt.rewrite import Builder, Declined, Outcome, Stage, const, op, rule
@@ -58,11 +60,15 @@ def _is_square(node: Node) -> bool:
 
 
 def _magnified(g: Builder, node: Node) -> Declined | None:
-    """A sum of squares is off by a share of itself, which no root or division magnifies unless it cancels."""
+    """Why the sum must keep its order, if there is a reason.
+
+    A sum of squares is off by a share of itself, which no root or division magnifies. That no longer holds
+    behind a difference, such as E[x²] − E[x]², whichever of its terms has changed.
+    """
     source = first_input(node).producer()
     is_of_squares = kind(node) in _OF_SQUARES or (source is not None and _is_square(source))
-    may_cancel = any(kind(reader) == "Sub" for reader in readers(node.outputs[0]))
-    return magnified(g, node.outputs, Sink.STEP if is_of_squares and not may_cancel else SEVERE)
+    differences = (value for value in onward(node, ALGEBRAIC | VIEWS) if kind(value.producer()) == "Sub")
+    return magnified(g, node.outputs, Sink.STEP if is_of_squares else SEVERE) or magnified(g, differences)
 
 
 @rule(op(_OF_SQUARES, "x", name="node"), stage=Stage.FINISH)
