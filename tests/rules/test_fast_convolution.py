@@ -143,6 +143,12 @@ def test_rows_need_pixels(attributes):
     check(text, choose={"fast_convolution": BY_ROWS[0]}, w=weights(2, 2, 3, 3), becomes=["Conv"])
 
 
+@pytest.mark.parametrize(("variant", "opset"), [("Winograd 4", 11), ("Winograd 4, strips", 17)])
+def test_tiles_make_an_image_of_padding_alone(variant, opset):
+    text = "(float[N,2,H,W] x) => (float[N,2,?,?] y) { y = Conv<pads=[2,2,2,2]>(x, w, b) }"
+    fast(text, variant, w=weights(2, 2, 3, 3), b=weights(2), opset=opset, sizes=[{"H": 0}, {"N": 0}, {}])
+
+
 BLOCK = """(float[N,2,H,W] x) => (float[N,2,H,W] y) {
     a = Conv<pads=[1,1,1,1]>(x, w, b)  s = Sigmoid(a)  silu = Mul(a, s)
     c = Conv<pads=[1,1,1,1]>(silu, w2, b)  p = PRelu(c, slope)  sum = Add(p, silu)

@@ -13,7 +13,7 @@ from onnxopt.analysis.fusable import as_activation
 from onnxopt.analysis.layer import Layer, as_layer
 from onnxopt.analysis.views import inverse, to_channels_first
 from onnxopt.graph.nodes import first_input, given_inputs, input_at, kind, operand
-from onnxopt.graph.values import FLOAT, Array, constant, is_constant, only_reader, rank, static_dim
+from onnxopt.graph.values import FLOAT, Array, constant, is_constant, only_reader, static_dim
 from onnxopt.graph.window import Window, window
 from onnxopt.rewrite import Builder, Declined, Patch
 
@@ -48,9 +48,7 @@ class Convolution:
     def is_never_empty(self) -> bool:
         """Whether it accepts only images with pixels. Wide padding can make a result out of none."""
         growth = enumerate(self.window.growth, start=2)
-        return rank(self.result) == 4 and all(
-            static_dim(self.x, axis) or added <= 0 for axis, added in growth
-        )
+        return all(static_dim(self.x, axis) or added <= 0 for axis, added in growth)
 
     def weights(self) -> Array:
         """The weights as [output channel, input channel, *kernel]."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx_ir import Value
 
+from onnxopt.analysis.emptiness import reshape_to
 from onnxopt.analysis.sizes import size_of
 from onnxopt.analysis.views import axes_of, to_channels_first
 from onnxopt.graph.marks import Mark
@@ -58,7 +59,8 @@ def _pixels(g: Builder, conv: Convolution) -> Pixels:
     # Reading the shape of the input itself would cost a second copy out of the blocked layout.
     image = channels_last(g, conv.x, conv.axes)
     size = size_of(g, image, range(conv.axes + 1))
-    index = g.op("Reshape", g.op("Range", 0, g.op("ReduceProd", size, keepdims=0), 1), size)
+    numbers = g.op("Range", 0, g.op("ReduceProd", size, keepdims=0), 1)
+    index = g.op("Reshape", numbers, size) if conv.is_never_empty else reshape_to(g, numbers, size)
     rows = g.op("Reshape", image, [-1, conv.layer.in_channels])
     return Pixels(g.op("Pad", rows, [0, 0, 1, 0]), index)
 
