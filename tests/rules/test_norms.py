@@ -7,8 +7,8 @@ ORT = {"target": "ort-cpu"}
 LENGTHS = ({"N": 1, "S": 4}, {"N": 3, "S": 2}, {"N": 2, "S": 0}, {"N": 0, "S": 3})
 CONSTANTS = {
     "e": weights(6, 16) + 1,
-    **{f"{name}{i}": weights(16, 16, seed=seed + i) for name, seed in (("u", 0), ("d", 5)) for i in range(3)},
-    **{f"{name}{i}": weights(16, seed=seed + i) + 1 for name, seed in (("g", 0), ("b", 5)) for i in range(3)},
+    **{f"{name}{i}": weights(16, 16, seed=seed + i) for name, seed in (("u", 0), ("d", 5)) for i in range(4)},
+    **{f"{name}{i}": weights(16, seed=seed + i) + 1 for name, seed in (("g", 0), ("b", 5)) for i in range(4)},
     "c": weights(16, seed=9) + 2,
     "two": 2.0,
     "epsilon": 1e-5,
@@ -23,8 +23,9 @@ BLOCK = "h{i} = MatMul(n{i}, u{i})  a{i} = Tanh(h{i})  f{i} = MatMul(a{i}, d{i})
 def stream(start="t = MatMul(x, e)  s0 = Add(t, c)", *, norm=NORM, blocks=2, edit=("", ""), **parts):
     """Blocks that read a stream through a norm and add to it, and a last norm and layer."""
     body = " ".join(f"{norm} {BLOCK}".format(i=i, j=i + 1) for i in range(blocks))
+    end = f"{norm.format(i=blocks)} y = MatMul(n{blocks}, u{blocks})"
     text = f"""(float[N,S,{parts.pop("width", 6)}] x {parts.pop("inputs", "")}) => (float[?,?,16] y
-        {parts.pop("outputs", "")}) {{ {start} {body} {norm.format(i=blocks)} y = MatMul(n{blocks}, u2) }}"""
+        {parts.pop("outputs", "")}) {{ {start} {body} {end} }}"""
     return check(text.replace(*edit), **{"options": ORT, "sizes": LENGTHS, **CONSTANTS, **parts})
 
 
@@ -41,13 +42,17 @@ def test_the_norms_of_a_stream_become_rms_norms(norm, opset):
 
 
 def test_what_no_layer_writes_is_centred_as_it_enters():
-    assert centrings(stream("s0 = Abs(x)", width=16)) == 1
+    assert centrings(stream("k = Abs(x)  s0 = Add(k, c)", width=16)) == 1
+
+
+def test_a_norm_of_rows_that_may_be_flat_keeps_its_form():
+    sizes = [{"x": np.arange(1, 9).reshape(1, 8, 1) * np.full(16, 3.3)}]
+    after = stream("s0 = Abs(x)", width=16, blocks=3, edit=("(s0, g0", "<epsilon=1e-12>(s0, g0"), sizes=sizes)
+    assert centrings(after) == 2 and after.ops.count("LayerNormalization") == 1
 
 
 def test_a_stream_stays_if_centring_it_costs_what_it_saves():
-    after = stream(
-        "s0 = Abs(x)", width=16, blocks=1, edit=("MatMul(a0, d0)", "Abs(a0)"), declines="in each run"
-    )
+    after = stream("s0 = Abs(x)", width=16, blocks=1, declines="in each run")
     assert after.ops.count("LayerNormalization") == 2
 
 
@@ -70,11 +75,12 @@ def test_a_stream_goes_through_an_image_a_class_token_and_a_mask():
     ids=["scalar", "product", "divisor", "padding"],
 )
 def test_an_op_that_is_not_linear_is_not_followed(start):
-    assert centrings(stream(start, pads=[0, 1, 0, 0, 0, 0], sizes=LENGTHS[:2], tolerance=1e-4)) == 1
+    after = stream(start, blocks=3, pads=[0, 1, 0, 0, 0, 0], sizes=LENGTHS[:2], tolerance=1e-4)
+    assert after.ops.count("Sub") == 1
 
 
 def test_a_value_that_is_needed_whole_keeps_its_mean():
-    assert centrings(stream(outputs=", float[N,S,16] s0")) == 1
+    assert stream(blocks=3, outputs=", float[N,S,16] s0").ops.count("Sub") == 1
     assert centrings(stream(outputs=", float[N,S,16] s2")) == 3
 
 

@@ -44,7 +44,7 @@ def centre_residual_stream(g: Builder, reader: Node, x: Value) -> Outcome:
         return None
     stream = stream_at(Channels(x, (rank(x) or 0) - 1))
     seen.update(norm.x for norm in stream.norms)
-    cheaper = [norm for norm in stream.norms if _gains_as_rms(g, norm, stream)]
+    cheaper = [norm for norm in stream.norms if _gains_as_rms(g, norm, stream) and _has_weights(norm, stream)]
     if not cheaper:
         return None
     writer = _StreamWriter(g, stream)
@@ -68,6 +68,20 @@ def _gains_as_rms(g: Builder, norm: Norm, stream: Stream) -> bool:
         return True
     fan = fan_after(Channels(norm.result, norm.axes[0]))
     return fan is not None and fan.objection_to(shift) is None
+
+
+def _has_weights(norm: Norm, stream: Stream) -> bool:
+    """Whether a layer or a constant goes into the norm's input.
+
+    Without one, a row may hold one number throughout. Centring it at run time leaves the rounding error of
+    its mean, which an RMS norm would magnify.
+    """
+    terms = [Channels(norm.x, norm.axes[0])]
+    for each in terms:
+        if is_constant(each.value) or as_layer(each.value.producer()):
+            return True
+        terms += [term for term in stream.members.get(each, ()) if term not in terms]
+    return False
 
 
 def _is_fused_when_spelled_out(norm: Norm, scale: Array, stream: Stream) -> bool:
