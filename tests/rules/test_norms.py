@@ -106,6 +106,16 @@ def test_a_stream_may_be_measured():
     assert centrings(after) == 0
 
 
+@pytest.mark.parametrize(
+    "inner", ["k = LayerNormalization(x, g0)", "j = Add(x, c)  k = LayerNormalization(j, g0)"]
+)
+def test_a_stream_ends_at_a_subgraph(inner):
+    start = f"""z = If(flag) <then_branch = yes () => (float[N,S,16] k) {{ {inner} }},
+        else_branch = no () => (float[N,S,16] l) {{ l = Abs(x) }}>  s0 = Add(x, c)"""
+    parts = {"inputs": ", bool flag", "outputs": ", float[N,S,16] z", "sizes": [{"flag": True}]}
+    assert centrings(stream(start, width=16, blocks=3, **parts)) == 1
+
+
 def test_a_portable_stream_keeps_its_norms():
     assert stream(options={}).ops.count("LayerNormalization") == 3
 

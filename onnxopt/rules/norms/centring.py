@@ -40,7 +40,7 @@ def centre_residual_stream(g: Builder, reader: Node, x: Value) -> Outcome:
     seen: set[Value] = g.memo.setdefault(centre_residual_stream, set())
     if x in seen or x.dtype != FLOAT or not _LEAST_CHANNELS <= (static_dim(x, -1) or 0) <= _MOST_CHANNELS:
         return None
-    if g.options.precision_spec.stores_fp16 or layer_norm_of(x, reader) is None:
+    if g.options.precision_spec.stores_fp16 or x.graph is not g.graph or layer_norm_of(x, reader) is None:
         return None
     stream = stream_at(Channels(x, (rank(x) or 0) - 1))
     seen.update(norm.x for norm in stream.norms)

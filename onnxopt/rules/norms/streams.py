@@ -27,11 +27,15 @@ class Stream:
 
 
 def stream_at(start: Channels) -> Stream:
-    """The stream that linear ops connect with the value."""
+    """The stream that linear ops connect with the value, inside the value's own graph."""
     found = {start: _inputs(start)}
     norms: dict[Channels, list[Norm]] = {}
     needed = []
     for each in (pending := [start]):
+        if each.value.graph is not start.value.graph:
+            found[each], norms[each] = [], []
+            needed.append(each)
+            continue
         norms[each] = _norms_of(each)
         results, has_other_readers = _read_by(each, norms[each])
         if has_other_readers:
