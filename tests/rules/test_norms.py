@@ -45,9 +45,17 @@ def test_what_no_layer_writes_is_centred_as_it_enters():
     assert centrings(stream("k = Abs(x)  s0 = Add(k, c)", width=16)) == 1
 
 
-def test_a_norm_of_rows_that_may_be_flat_keeps_its_form():
+@pytest.mark.parametrize("start", ["s0 = Abs(x)", "k = Abs(x)  t = MatMul(x, w)  s0 = Concat<axis=1>(t, k)"])
+def test_a_norm_of_rows_that_may_be_flat_keeps_its_form(start):
     sizes = [{"x": np.arange(1, 9).reshape(1, 8, 1) * np.full(16, 3.3)}]
-    after = stream("s0 = Abs(x)", width=16, blocks=3, edit=("(s0, g0", "<epsilon=1e-12>(s0, g0"), sizes=sizes)
+    after = stream(
+        start,
+        width=16,
+        blocks=3,
+        edit=("(s0, g0", "<epsilon=1e-12>(s0, g0"),
+        sizes=sizes,
+        w=weights(16, 16, seed=20),
+    )
     assert centrings(after) == 2 and after.ops.count("LayerNormalization") == 1
 
 

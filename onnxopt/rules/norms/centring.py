@@ -44,7 +44,8 @@ def centre_residual_stream(g: Builder, reader: Node, x: Value) -> Outcome:
         return None
     stream = stream_at(Channels(x, (rank(x) or 0) - 1))
     seen.update(norm.x for norm in stream.norms)
-    cheaper = [norm for norm in stream.norms if _gains_as_rms(g, norm, stream) and _has_weights(norm, stream)]
+    weighted = _with_weights(stream)
+    cheaper = [norm for norm in stream.norms if norm.x in weighted and _gains_as_rms(g, norm, stream)]
     if not cheaper:
         return None
     writer = _StreamWriter(g, stream)
@@ -70,18 +71,23 @@ def _gains_as_rms(g: Builder, norm: Norm, stream: Stream) -> bool:
     return fan is not None and fan.objection_to(shift) is None
 
 
-def _has_weights(norm: Norm, stream: Stream) -> bool:
-    """Whether a layer or a constant goes into the norm's input.
+def _with_weights(stream: Stream) -> set[Value]:
+    """The values into each of whose rows a layer or a constant goes.
 
     Without one, a row may hold one number throughout. Centring it at run time leaves the rounding error of
     its mean, which an RMS norm would magnify.
     """
-    terms = [Channels(norm.x, norm.axes[0])]
-    for each in terms:
-        if is_constant(each.value) or as_layer(each.value.producer()):
-            return True
-        terms += [term for term in stream.members.get(each, ()) if term not in terms]
-    return False
+    values = {each.value for each in (*stream.members, *stream.inflows)}
+    found = {value for value in values if is_constant(value) or as_layer(value.producer())}
+    terms = {each.value: [term.value for term in inputs] for each, inputs in stream.members.items()}
+    for value in (pending := list(found)):
+        for result in (result for node in readers(value) for result in node.outputs):
+            # A Concat keeps the rows of its inputs apart.
+            is_reached = kind(result.producer()) != "Concat" or found.issuperset(terms.get(result, ()))
+            if value in terms.get(result, ()) and result not in found and is_reached:
+                found.add(result)
+                pending.append(result)
+    return found
 
 
 def _is_fused_when_spelled_out(norm: Norm, scale: Array, stream: Stream) -> bool:
