@@ -71,6 +71,17 @@ def test_a_few_tokens_allow_only_the_most_accurate_forms():
     }
 
 
+def test_sensitivities_get_fewer_runs_where_the_samples_are_larger_than_the_timed_input(monkeypatch):
+    runs, measure = [], search.measured_sensitivities
+    monkeypatch.setattr(
+        search, "measured_sensitivities", lambda *given: runs.append(given[-1]) or measure(*given)
+    )
+    for lengths in [1] * 8, [1] * 6 + [500] * 2:
+        feeds = [kit.feed_for(mlp(), {"N": 1, "T": length}, seed) for seed, length in enumerate(lengths)]
+        quantize(mlp(), samples=feeds, shapes={"x": (1, 1, 96)}, tune=60, max_error=1e-4)
+    assert runs[1] < runs[0] / 20
+
+
 def one_layer(w):
     return model(f"(float[N,T,{len(w)}] x) => (float[N,T,M] y) {{ y = MatMul(x, w) }}", w=w)
 

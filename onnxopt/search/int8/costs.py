@@ -121,11 +121,22 @@ def size_merit(quantizable: Quantizable, assignment: Assignment, precision: Prec
     return precision.worth_of_size * saved / quantizable.stored_bytes
 
 
-def estimated_milliseconds(units: Sequence[Unit]) -> float:
-    """The time that a typical core takes to run the units in fp32."""
+def estimated_milliseconds(units: Sequence[Unit], *, on_samples: bool = False) -> float:
+    """The time that a typical core takes to run the units in fp32, on the timed input or on a sample."""
     weights = sum(unit.weights_after for unit in units if not isinstance(unit, Table))
-    running = sum(unit.repeats * work(unit.groups[0], unit.shapes.__getitem__) for unit in units)
+    running = sum(
+        unit.repeats * work(unit.groups[0], unit.shapes.__getitem__) * (_growth(unit) if on_samples else 1)
+        for unit in units
+    )
     return _PER_WORK * (running + MOVE * weights)
+
+
+def _growth(unit: Unit) -> float:
+    """How many times larger than when timed the unit's data are on a sample, as a prefill is than a step."""
+    inlet = unit.inlets[0]
+    timed = unit.input_shape if inlet.is_input else unit.shapes[inlet.node.outputs[0]]
+    sizes = [math.prod(shape) for shape in inlet.shapes if shape is not None]
+    return statistics.fmean(sizes) / math.prod(timed) if sizes else 1.0
 
 
 def estimated_costs(quantizable: Quantizable) -> Costs:

@@ -220,7 +220,9 @@ class Int8Search:
         units, runs = self._quantizable.units, _UNTIMED_RUNS
         if self._is_timed:
             milliseconds = 1000 * _SENSITIVITY_SHARE * self._job.options.tune_seconds
-            runs = max(_LEAST_RUNS, int(min(milliseconds / estimated_milliseconds(units), 1e9)))
+            runs = max(
+                _LEAST_RUNS, int(min(milliseconds / estimated_milliseconds(units, on_samples=True), 1e9))
+            )
         else:
             gaining = pareto_front(self._estimated, self.sensitivities)[0].assignment
             units = [unit for unit in units if unit in gaining]
