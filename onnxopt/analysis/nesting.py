@@ -15,7 +15,7 @@ from onnx_ir import Graph, Node, Value
 from onnxopt.analysis.copies import Copier
 from onnxopt.graph.marks import KEPT, LIKE
 from onnxopt.graph.model import defined_in
-from onnxopt.graph.nodes import nested, reads, subgraphs, upstream
+from onnxopt.graph.nodes import nested, owner, reads, subgraphs, upstream
 from onnxopt.graph.ops import is_foreign
 from onnxopt.graph.shapes.symbols import new_symbol
 from onnxopt.graph.values import is_pinned, is_tensor, numpy_dtype, rank, set_dims
@@ -55,6 +55,11 @@ def if_else(
     first, second = _body(g, "then", [], then), _body(g, "else", [], otherwise)
     node = g.node("If", condition, outputs=len(first.outputs), then_branch=first, else_branch=second)
     return list(node.outputs)
+
+
+def is_fallback(node: Node) -> bool:
+    """Whether the node is all that a branch holds, as a rule with a form for some sizes leaves it."""
+    return node.graph is not None and len(node.graph) == 1 and owner(node.graph) is not None
 
 
 def for_each(

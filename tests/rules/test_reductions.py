@@ -110,8 +110,10 @@ def test_a_sum_stays_where_its_rounding_is_magnified(before, becomes_product):
 
 
 @pytest.mark.parametrize("squares", ["q = ReduceMean<axes=[1]>(p)", "s = ReduceSum(p, axes)  q = Div(s, n)"])
-def test_the_sums_of_a_variance_that_cancels_stay(squares):
+def test_the_sums_of_a_variance_that_cancels_keep_their_order(squares):
     text = f"""(float[N,100,64] x) => (float[N,1,64] y) {{ m = ReduceMean<axes=[1]>(x)  p = Mul(x, x)
         {squares}  k = Mul(m, m)  v = Sub(q, k)  y = Sqrt(v) }}"""
     sizes = [{"x": weights(1, 100, 64) + 100}]
-    assert "MatMul" not in check(text, options=ORT, sizes=sizes, axes=[1], n=100.0).ops
+    sizes += [{"x": weights(3, 100, 64) + 100}]
+    after = check(text, options=ORT, sizes=sizes, axes=[1], n=100.0, tolerance=0)
+    assert after.rules.count("sum_in_order") == 2

@@ -9,13 +9,13 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.blocked import channels, is_conv_result, unit_conv
 from onnxopt.analysis.emptiness import never_empty
-from onnxopt.analysis.nesting import if_else
+from onnxopt.analysis.nesting import if_else, is_fallback
 from onnxopt.analysis.resize import sampling
 from onnxopt.analysis.rounding import EXPOSE_LEAKS, reorders
 from onnxopt.analysis.sample_shapes import sample_shape
 from onnxopt.analysis.sizes import known_dims
-from onnxopt.graph.nodes import input_at, owner
-from onnxopt.graph.values import graph_of, is_constant, only_reader
+from onnxopt.graph.nodes import input_at
+from onnxopt.graph.values import is_constant, only_reader
 from onnxopt.rewrite import Builder, Outcome, Stage, op, rule
 from onnxopt.rules.conv.common import as_convolution, total
 from onnxopt.rules.conv.image_resize import BLOCKED_TRANSFORMS, ImageResize, as_image_resize
@@ -65,7 +65,7 @@ def bilinear_resize_in_blocks(g: Builder, node: Node, x: Value) -> Outcome:
         return g.replace(resize.blocked(g, x, factors))
     if never_empty(x, (2, 3)):
         return g.replace(resize.blocked(g, unit_conv(g, x, channels(x) or 0), factors))
-    return None if _is_fallback(node) else g.replace(_blocked_if(g, _has_pixels(g, x), resize, factors))
+    return None if is_fallback(node) else g.replace(_blocked_if(g, _has_pixels(g, x), resize, factors))
 
 
 @rule(op("Resize", "x", name="node"), stage=Stage.CHOICE, variants=list(_FACTORS))
@@ -79,7 +79,7 @@ def bilinear_resize_if_whole(g: Builder, node: Node, x: Value, variant: str) -> 
     if resize is None or not resize.is_bilinear or count % g.target.channel_block:
         return None
     sizes = input_at(node, 3)
-    if sizes is None or is_constant(sizes) or resize.whole_factors() or _is_fallback(node):
+    if sizes is None or is_constant(sizes) or resize.whole_factors() or is_fallback(node):
         return None
     before, after = sample_shape(g, x), sample_shape(g, node.outputs[0])
     if before and after and after[2:] != (factor * before[2], factor * before[3]):
@@ -107,12 +107,6 @@ def _blocked_if(g: Builder, condition: Value, resize: ImageResize, factors: Sequ
         return [resize.blocked(g, g.op("Conv", resize.x, ones, group=count), factors)]
 
     return if_else(g, condition, in_blocks, lambda: [g.op("Resize", *node.inputs, like=node)])[0]
-
-
-def _is_fallback(node: Node) -> bool:
-    """Whether the node is all that a branch holds, as `_blocked_if` leaves it."""
-    graph = graph_of(node)
-    return len(graph) == 1 and owner(graph) is not None
 
 
 @rule(op("Resize", "x", name="node"), stage=Stage.CHOICE, spreads=True)

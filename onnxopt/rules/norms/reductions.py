@@ -14,6 +14,7 @@ from onnx_ir import Node, Value
 from onnxopt.analysis.algebra import ALGEBRAIC, onward
 from onnxopt.analysis.emptiness import never_empty
 from onnxopt.analysis.moments import reduced_axes
+from onnxopt.analysis.nesting import if_else, is_fallback
 from onnxopt.analysis.reshapes import reshape
 from onnxopt.analysis.rounding import SEVERE, Sink, magnified
 from onnxopt.analysis.sizes import known_dims, size_of, usual_size
@@ -114,6 +115,32 @@ def sum_as_product(g: Builder, node: Node, x: Value) -> Outcome:
         total, divisor = g.op("MatMul", ones, rows), g.op("Cast", length, to=FLOAT)
     result = g.op("Div", total, divisor) if kind(node) == "ReduceMean" else total
     return g.replace(reshape(g, result, known_dims(node.outputs[0]), at_hand=[x]))
+
+
+@rule(op({"ReduceMean", "ReduceSum"}, "x", name="node"), stage=Stage.FINISH)
+def sum_in_order(g: Builder, node: Node, x: Value) -> Outcome:
+    """ReduceSum(x) = the last row of CumSum(x), over middle axes at a batch of 1, and ReduceMean likewise.
+
+    Both add one row after another, so this serves where a later op would magnify any other rounding. A larger
+    batch keeps the reduction, which is fast there and has another order.
+    """
+    parts = _parts_of(node)
+    if parts is None or not _is_slow_in_the_middle(parts) or is_fallback(node) or not _magnified(g, node):
+        return None
+    if not isinstance(count := product(parts.reduced), int) or not count:
+        return None
+    axis = len(parts.outer)
+
+    def in_order() -> list[Value]:
+        rows = reshape(g, x, (*parts.outer, count, product(parts.inner)))
+        total = g.op("Gather", g.op("CumSum", rows, np.array(axis)), [-1], axis=axis)
+        result = g.op("Div", total, count) if kind(node) == "ReduceMean" else total
+        return [reshape(g, result, known_dims(node.outputs[0]), at_hand=[x])]
+
+    if product(parts.outer) == 1:
+        return g.replace(*in_order())
+    is_one_row = g.op("Equal", g.op("ReduceProd", size_of(g, x, range(axis)), keepdims=0), 1)
+    return g.replace(*if_else(g, is_one_row, in_order, lambda: [g.op(kind(node), *node.inputs, like=node)]))
 
 
 @rule(op({"ReduceMax", "ReduceMin"}, "x", name="node"), stage=Stage.FINISH)
