@@ -199,3 +199,10 @@ def test_ir3_lists_a_folded_weight_as_an_input():
     )
     result = check(proto, becomes=["Add"])
     assert len(result.proto.graph.input) == 2
+
+
+@pytest.mark.parametrize(("count", "is_folded"), [(512, True), (5000, False)])
+def test_a_function_of_a_shared_vector_is_folded_if_it_is_short(count, is_folded):
+    text = f"""(float[N,{count},2] x) => (float[N,{count},2] y) {{
+        m = Mul(x, a)  s = Sin(m)  r = Reciprocal(a)  y = Mul(s, r) }}"""
+    assert ("Reciprocal" not in check(text, a=weights(1, count, 1) + 3).ops) == is_folded

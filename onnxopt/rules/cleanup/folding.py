@@ -8,11 +8,11 @@ from onnx_ir import Node, Value
 
 from onnxopt.graph.nodes import given_inputs, kind, subgraphs, upstream
 from onnxopt.graph.ops import QUANTIZERS, is_pure
-from onnxopt.graph.values import SMALL, decided, is_constant, is_tensor, size, stored_bytes
+from onnxopt.graph.values import SMALL, decided, dims, is_constant, is_tensor, size, stored_bytes
 from onnxopt.rewrite import ANY_OP, Builder, Declined, Outcome, Patch, op, rule
 from onnxopt.rewrite.guards import NODE_BYTES, removal
 
-_LARGEST_FOLD = 2**30
+_LARGEST_FOLD, _LARGEST_VECTOR = 2**30, 2**13
 # How far back a fold looks through nodes whose own results were too large to store.
 _DEEPEST_CONE = 16
 # Their size depends on the values, but is at most a small multiple of the input's.
@@ -23,7 +23,8 @@ _BOUNDED = frozenset({"Compress", "NonZero", "Unique"})
 def fold_constants(g: Builder, node: Node) -> Outcome:
     """An op on constants becomes its result, unless that would make the file larger.
 
-    So does a chain of ops that is large in the middle and small at its end, and the Shape of static dims.
+    So does a chain of ops that is large in the middle and small at its end, a function of a short vector
+    that has other readers, and the Shape of static dims.
     ONNX Runtime computes all but small integers, so the result is the one that the model had. Quantized
     weights stay quantized.
     """
@@ -40,7 +41,7 @@ def fold_constants(g: Builder, node: Node) -> Outcome:
         return Declined("the size of the result is not known beforehand")
     if sum(_bytes(value) or 0 for link in cone for value in link.outputs) > _LARGEST_FOLD:
         return Declined("it would take too much memory")
-    freed = _freed(g, node)
+    freed = max(_freed(g, node), _shared_vector_bytes(node))
     if (total := sum(filter(None, needed))) > freed:
         g.memo["cone", node] = depth
         return Declined(f"the result would take {total:,} bytes in the file")
@@ -70,6 +71,12 @@ def _depth(g: Builder, node: Node) -> int | None:
 def _freed(g: Builder, node: Node) -> int:
     removed = removal(Patch(g.graph, [], dict.fromkeys(node.outputs, Value()), [node]))
     return NODE_BYTES * len(removed.nodes) + sum(map(stored_bytes, removed.constants))
+
+
+def _shared_vector_bytes(node: Node) -> int:
+    """The size of the node's largest constant vector. A function of one is worth storing beside it."""
+    vectors = (v for v in given_inputs(node) if is_constant(v) and size(v) in (dims(v) or ()))
+    return max((count for count in map(stored_bytes, vectors) if count <= _LARGEST_VECTOR), default=0)
 
 
 def _bytes(value: Value) -> int | None:
