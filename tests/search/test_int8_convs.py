@@ -179,6 +179,17 @@ def test_the_parts_of_a_concat_take_its_scale_unless_a_relu_needs_its_own(only, 
     assert len({node.input[1] for node in parts}) == scales and unseen_error(before, after.proto) < 0.04
 
 
+def test_a_split_keeps_its_range_for_a_part_that_leaves_the_region(only):
+    only(Form.STATIC_THROUGHOUT)
+    before = model(
+        """(float[N,16,6,6] x) => (float[N,16,6,6] y, float[N,8,6,6] z) { a = Conv(x, w) l, r = Split<axis=1>(a)
+            c = Concat<axis=1>(l, x) p = Relu(c) y = Conv(p, v) z = Neg(r) }""",
+        w=weights(16, 16, 1, 1), v=weights(16, 24, 1, 1),
+    )  # fmt: skip
+    after = quantize(before, only=["cleanup"], max_error=2)
+    assert set(forms(after).values()) == {"static_throughout"} and unseen_error(before, after.proto) < 0.04
+
+
 @pytest.mark.parametrize(("form", "kernel"), [(Form.STATIC, 3), (Form.SMOOTHED, 1)])
 def test_branches_share_the_integers_of_a_conv(only, form, kernel):
     only(form)

@@ -127,10 +127,12 @@ class _Chooser:
         return Encoding(params, divisors, len(seen.timed_shape) - 2, floor)
 
     def _go_only_into(self, values: Sequence[Value], concat: RegionOp) -> bool:
-        return all(
-            ops is not None and all(op is concat or kind(op.node) in SAME_PARAMS for op in ops)
-            for ops in map(self._reading, values)
-        )
+        """Whether nothing but the Concat sees the values. A part of a Split may leave the region."""
+
+        def stays(op: RegionOp) -> bool:
+            return op is concat or (kind(op.node) in SAME_PARAMS and set(op.node.outputs) <= set(values))
+
+        return all(ops is not None and all(map(stays, ops)) for ops in map(self._reading, values))
 
     def _is_as_fine(self, other: Encoding, own: Encoding) -> bool:
         """Whether the other encoding holds a value's range, in steps that are not much larger."""
