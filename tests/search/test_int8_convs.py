@@ -98,6 +98,15 @@ def test_a_smooth_activation_is_one_float_kernel_inside_its_region(only, between
     assert 0 < unseen_error(before, after.proto) < 0.04
 
 
+def test_an_activation_with_a_kept_node_ends_the_region(only):
+    only(Form.STATIC_THROUGHOUT)
+    before = sandwich(
+        "h = HardSwish(a) c = Conv(h, u) s = HardSigmoid(c) p = Mul(c, s)", u=weights(32, 32, 1, 1)
+    )
+    after = quantize(before, keep_fp32=["Mul"], max_error=0.2, only=["cleanup"])
+    assert "HardSigmoid" in after.ops and "HardSwish" not in after.ops
+
+
 @pytest.mark.parametrize(
     ("between", "is_cut"), [("p = HardSwish(a)", True), ("h = HardSwish(a) p = Add(h, a)", False)]
 )

@@ -130,15 +130,16 @@ class Region:
     edges: list[Value]
 
 
-def find_region_ops(nodes: Iterable[Node], convs: Collection[Node], form: Form) -> list[RegionOp]:
-    """All the ops that could be in a region of this static form, in the order of the nodes."""
+def find_region_ops(nodes: Sequence[Node], convs: Collection[Node], form: Form) -> list[RegionOp]:
+    """The ops, made of these nodes alone, that could be in a region of this static form, in their order."""
+    allowed = set(nodes)
     ops = [
         RegionOp.at(node, output)
         for node in nodes
         if node in convs or _passes_integers(node, form)
         for output in range(len(node.outputs))
     ]
-    return active_ops(ops, convs)
+    return active_ops([op for op in ops if allowed.issuperset(op.nodes)], convs)
 
 
 def _passes_integers(node: Node, form: Form) -> bool:
