@@ -11,7 +11,7 @@ from onnx_ir import Node, Value
 
 from onnxopt.analysis.algebra import ALGEBRAIC, Formula, is_sealed, monomial, onward
 from onnxopt.graph.nodes import first_input, given_inputs, kind
-from onnxopt.graph.values import is_constant, is_float, numpy_dtype, only_reader
+from onnxopt.graph.values import is_constant, is_float, numpy_dtype, only_reader, rank
 from onnxopt.rewrite import Builder
 
 GATES = frozenset({"Erf", "Sigmoid", "Tanh"})
@@ -38,6 +38,11 @@ class Gated:
     @property
     def is_sealed(self) -> bool:
         return is_sealed(self.nodes, self.result)
+
+    @property
+    def can_be_fused(self) -> bool:
+        """Whether ONNX Runtime's kernel for it would run. FastGelu refuses a scalar."""
+        return kind(self.core) != "Tanh" or rank(self.x) != 0
 
 
 def as_gated(core: Node) -> Gated | None:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.kit import check
+from tests.kit import check, model, rewrite, run
 
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
 PARTS = {
@@ -131,3 +131,14 @@ def test_an_activation_of_dequantized_numbers_is_one_op(activation, kernel):
 )
 def test_an_activation_of_floats_or_with_a_shared_gate_stays(body):
     assert "Sigmoid" in quantized(body, options=ON_THE_CPU).ops
+
+
+@pytest.mark.parametrize("start", [f"q = {Q}(x, half)  a = {DQ}(q, half)", "a = Sin(x)"])
+def test_the_tanh_gelu_of_a_scalar_does_not_become_a_kernel_that_refuses_it(start):
+    before = model(
+        f"""(float x) => (float y) {{ {start}  c = Mul(a, a)  d = Mul(c, a)  e = Mul(d, cubic)  f = Add(a, e)
+            g = Mul(f, slope)  t = Tanh(g)  u = Add(t, one)  h = Mul(a, u)  m = Mul(h, half)  y = Cos(m) }}""",
+        cubic=0.044715, slope=(2 / np.pi) ** 0.5, one=1.0, half=0.5,
+    )  # fmt: skip
+    after, feed = rewrite(before, verify=False, **ON_THE_CPU), {"x": np.ones((), np.float32)}
+    assert run(after.proto, feed, optimized=True)[0] == pytest.approx(run(before, feed)[0])

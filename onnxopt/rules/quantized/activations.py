@@ -20,7 +20,7 @@ def fuse_activation_after_dequantize(g: Builder, core: Node) -> Outcome:
     ONNX Runtime gives each reader of x a DequantizeLinear of its own, and then no longer sees the activation.
     """
     found = as_gated(core)
-    if found is None or found.factor != 1 or found.x.dtype != FLOAT:
+    if found is None or found.factor != 1 or found.x.dtype != FLOAT or not found.can_be_fused:
         return None
     if kind(found.x.producer()) not in DEQUANTIZE:
         return None

@@ -30,7 +30,8 @@ def gelu(g: Builder, core: Node) -> Outcome:
         return None
     if g.has("Gelu") and found.x.dtype == FLOAT:
         return _replace(g, found, g.op("Gelu", found.x, approximate="tanh" if kind(core) == "Tanh" else None))
-    if len(found.nodes) <= _NODES_IN_TORCH[kind(core)] + (0 if found.factor == 1 else 1):
+    is_short = len(found.nodes) <= _NODES_IN_TORCH[kind(core)] + (0 if found.factor == 1 else 1)
+    if is_short or not found.can_be_fused:
         return None
     return _replace(g, found, spelled_out(g, found.x, kind(core), found.slope))
 
@@ -77,7 +78,7 @@ def runtime_gelu(g: Builder, core: Node) -> Outcome:
 
     It then runs its Gelu, FastGelu or QuickGelu kernel, and the file needs no op outside the standard.
     """
-    if (found := as_gated(core)) is None or found.x.dtype != FLOAT:
+    if (found := as_gated(core)) is None or found.x.dtype != FLOAT or not found.can_be_fused:
         return None
     spelled = spelled_out(g, found.x, kind(core), found.slope)
     return None if _is_same(found.result, spelled) else _replace(g, found, spelled)
