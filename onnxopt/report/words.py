@@ -174,6 +174,8 @@ def _tuned_for(conditions: TuningConditions) -> str:
     everywhere = [{name: tuple(dims) for name, dims in each.items()} for each in conditions.shapes]
     sizes = "; ".join(shapes(_varying_first(each, everywhere), 1) for each in everywhere)
     also = ", and no slower on 2" if conditions.holds_on_two_threads else ""
+    if loss := conditions.loss_on_two_threads:
+        also = f"; on 2 the choices cost {loss:.0%}, so tune with --threads 2 to run there"
     return f"{sizes}, on {_threads(conditions.threads)}{also}"
 
 

@@ -62,6 +62,8 @@ class TuningConditions:
     threads: int | None
     # Whether choices that were made on one thread were seen not to lose on two.
     holds_on_two_threads: bool
+    # The share of the speed that they were seen to cost there, if any.
+    loss_on_two_threads: float = 0.0
 
 
 @dataclass(frozen=True)

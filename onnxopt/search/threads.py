@@ -11,8 +11,8 @@ from onnxopt.runtime.timing import Race
 _RACES_TO_SHOW_A_LOSS = 2
 
 
-def holds_on_two_threads(timer: Timer, race: Callable[[], Race], least_speedup: float) -> bool | None:
-    """Whether the second model of a race on two threads keeps that speed-up over the first.
+def speedup_on_two_threads(timer: Timer, race: Callable[[], Race], least: float) -> float | None:
+    """The speed-up of the second model in a race on two threads. One below `least` has been seen twice.
 
     It is None if the job runs on more threads anyway, or if this machine cannot tell.
     """
@@ -21,8 +21,8 @@ def holds_on_two_threads(timer: Timer, race: Callable[[], Race], least_speedup: 
     for _ in range(_RACES_TO_SHOW_A_LOSS):
         times = race()
         speedup = times.speedup(1)
-        if not times.is_disturbed and speedup.median >= least_speedup:
-            return True
-        if times.is_disturbed or speedup.high >= 1:
+        if times.is_disturbed or (speedup.median < least and speedup.high >= 1):
             return None
-    return False
+        if speedup.median >= least:
+            break
+    return speedup.median

@@ -125,8 +125,15 @@ def test_several_shapes_are_each_tuned_for_and_timed():
     assert "2.00x" in facts["size 1"] and "at x:1,8; 50% of the runs" in facts["size 2"]
 
 
-@pytest.mark.parametrize(("on_two", "is_kept"), [(1.2, False), (1.0, True)])
-def test_a_choice_that_loses_on_two_threads_is_dropped(on_two, is_kept, monkeypatch):
+@pytest.mark.parametrize(
+    ("on_two", "is_kept", "words_on_it"),
+    [
+        (1.2, False, "thread"),
+        (1.06, True, "cost 6%, so tune with --threads 2 to run there"),
+        (1.0, True, "no slower on 2"),
+    ],
+)
+def test_a_choice_that_loses_on_two_threads_is_dropped(on_two, is_kept, words_on_it, monkeypatch):
     class ByThreads(FakeTimer):
         def race(self, entrants, threads=None, **settings):
             share = on_two if threads == 2 else 0.5
@@ -134,9 +141,10 @@ def test_a_choice_that_loses_on_two_threads_is_dropped(on_two, is_kept, monkeypa
             return super().race(entrants, **settings)
 
     monkeypatch.setattr("onnxopt.search.threads.usable_cores", lambda: 2)
-    tuning = tuned_softsign(None, timer=ByThreads())[1].tuning
+    _, report = tuned_softsign(None, timer=ByThreads())
+    tuning = report.tuning
     assert tuning.decisions[0].reason == ("faster" if is_kept else "the model loses with it on two threads")
-    assert tuning.tuned_for.holds_on_two_threads == is_kept
+    assert words.facts(report)["tuned for"].endswith(words_on_it)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from onnxopt.search.guard.envelope import Guard
 from onnxopt.search.guard.probing import LOSS, SizeProbe
 from onnxopt.search.passes import apply_pass, has_sites, passes
 from onnxopt.search.plan import Decision, Plan, TuningConditions
-from onnxopt.search.threads import holds_on_two_threads
+from onnxopt.search.threads import speedup_on_two_threads
 
 # By when, as a share of the time, nothing new is started. Threads, other sizes and memory are tried after.
 _CANDIDATES_SHARE, _CONFIRM_SHARE, _LEAVE_OUT_SHARE = 0.5, 0.5, 0.55
@@ -38,6 +38,8 @@ _SURE = 1.2
 _LEAST_STAKE = 2 * NOISE
 # Each choice has won on its own already, so the whole model only has to agree, and need not prove it again.
 _LEAST_SPEEDUP = 1 + NOISE / 2
+# On two threads, choices may lose this share of what they gain on the one that was asked for, up to a limit.
+_SHARE_AT_RISK, _MOST_AT_RISK = 0.15, 0.075
 # The peak is mostly at load, when the runtime holds each weight in this many forms.
 _COPIES_AT_LOAD = 3
 # The bytes that `--low-memory` lets a choice add.
@@ -63,7 +65,9 @@ class ChoiceSearch:
         # The model with the kept choices and the guard, if there is one.
         self._guarded: Runnable | None = None
         self._total_work = 1.0
-        self._holds_on_two_threads = False
+        # The choices' speed-up when they were confirmed, and on two threads if that is known.
+        self._speedup = 1.0
+        self._on_two_threads: float | None = None
 
     def run(self) -> Plan:
         """A decision for each candidate, and the guard."""
@@ -86,7 +90,9 @@ class ChoiceSearch:
         shapes = [
             {name: list(dims) for name, dims in size.shapes.items()} for size in self._job.workload.sizes
         ]
-        conditions = TuningConditions(shapes, self._job.timer.threads, self._holds_on_two_threads)
+        on_two = self._on_two_threads if self._kept else None
+        loss = 1 - on_two if on_two is not None and on_two < LOSS else 0.0
+        conditions = TuningConditions(shapes, self._job.timer.threads, on_two is not None and not loss, loss)
         return Plan(
             decisions=list(map(self._decision, self._candidates)), guard=self._guard, tuned_for=conditions
         )
@@ -162,7 +168,7 @@ class ChoiceSearch:
         best = sets[speedups.index(max(speedups))]
         reason = "the whole model is no faster with it"
         self._reasons |= {each.id: reason for tried in sets for each in tried if each not in best}
-        self._kept = best
+        self._kept, self._speedup = best, max(speedups)
 
     def _work_at_stake(self, candidates: Iterable[Candidate]) -> float:
         """The share of the model's work that these candidates do."""
@@ -183,11 +189,12 @@ class ChoiceSearch:
                 self._drop(group, "the whole model is faster without it")
 
     def _fit_two_threads(self) -> None:
-        """Drop the weakest choices while the model loses on two threads. No guard can test for threads."""
+        """Drop the weakest choices while they lose much on two threads. No guard can test for threads."""
+        least = LOSS - min(_SHARE_AT_RISK * (self._speedup - 1), _MOST_AT_RISK)
         while self._kept:
-            holds = holds_on_two_threads(self._job.timer, lambda: self._race([[], self._kept], 2), LOSS)
-            if holds is not False:
-                self._holds_on_two_threads = bool(holds)
+            found = speedup_on_two_threads(self._job.timer, lambda: self._race([[], self._kept], 2), least)
+            if found is None or found >= least:
+                self._on_two_threads = found
                 return
             weakest = sorted(self._kept, key=lambda each: each.measurement.speedup)
             self._drop(weakest[: len(weakest) // 3 + 1], "the model loses with it on two threads")

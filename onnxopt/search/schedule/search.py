@@ -16,7 +16,7 @@ from onnxopt.runtime.timing import NOISE, Race
 from onnxopt.search.deadline import Deadline
 from onnxopt.search.plan import ORIGINAL, Decision
 from onnxopt.search.schedule.splits import Split
-from onnxopt.search.threads import holds_on_two_threads
+from onnxopt.search.threads import speedup_on_two_threads
 from onnxopt.search.variants import VariantBuilder
 
 _PLACE = "graph"
@@ -113,7 +113,7 @@ class SplitSearch:
         if self._milliseconds[ORIGINAL] > _SAVES_WORK * self._milliseconds[variant]:
             return False
         race = functools.partial(self._race_on, self._workload[0][0], [ORIGINAL, variant], threads=2)
-        return holds_on_two_threads(self._job.timer, race, 1 / LEAST_GAIN) is False
+        return (speedup_on_two_threads(self._job.timer, race, 1 / LEAST_GAIN) or 1) < 1 / LEAST_GAIN
 
     def _race(self, variants: Sequence[str]) -> dict[str, float]:
         """The mean time of a run of the workload, for each variant."""
