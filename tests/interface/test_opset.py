@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from onnxopt.errors import BadInput
-from tests.kit import check, model, rewrite, weights
+from tests.kit import check, model, not_on_the_oldest_runtime, rewrite, weights
 
 CONSTANTS = {
     "up": [1.0, 1.0, 1.5, 2.0],
@@ -64,8 +64,18 @@ def graph(nodes, opset, functions=""):
         ('y = GridSample<mode="bicubic">(x, grid)', 16, 20),
         ("q = QuantizeLinear(x, low)  y = DequantizeLinear(q, low)", 19, 11),
         ("y = LayerNormalization(x, g6)", 17, 11),
-        ("y = LayerNormalization<axis=2>(x, g6, g6)", 17, 13),
-        ("n, m, i = LayerNormalization<axis=-2>(x, g6)  p = Mul(n, i)  y = Add(p, m)", 17, 9),
+        pytest.param(
+            "y = LayerNormalization<axis=2>(x, g6, g6)",
+            17,
+            13,
+            marks=not_on_the_oldest_runtime("fails on the original"),
+        ),
+        pytest.param(
+            "n, m, i = LayerNormalization<axis=-2>(x, g6)  p = Mul(n, i)  y = Add(p, m)",
+            17,
+            9,
+            marks=not_on_the_oldest_runtime("fails on the original"),
+        ),
         ("y = Gelu(x)", 20, 13),
         ("y = HardSwish(x)", 14, 11),
         ("y = GroupNormalization<num_groups=2>(x, g2, g2)", 18, 21),

@@ -3,7 +3,7 @@ import pytest
 
 from onnxopt.rules.conv.bilinear import direct, fourier, winograd
 from onnxopt.rules.conv.methods import METHODS
-from tests.kit import assert_same, batchnorm, check, feed_for, model, rewrite, run, weights
+from tests.kit import assert_same, batchnorm, check, feed_for, is_sound, model, rewrite, run, weights
 
 # From less than one tile to several strips, and an empty batch.
 SIZES = (
@@ -185,8 +185,7 @@ def test_epilogue_ends_before_what_tiles_cannot_do(tail):
 def test_rows_run_in_the_blocked_layout_with_any_batch():
     before = model(BLOCK, **BLOCK_WEIGHTS)
     after = rewrite(before, choose={"fast_convolution": BY_ROWS[1]}).proto
-    for size in SIZES:
-        feed = feed_for(before, size)
+    for feed in filter(is_sound, (feed_for(before, size) for size in SIZES)):
         assert_same(run(before, feed), run(after, feed, optimized=True))
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.kit import batchnorm, check, weights
+from tests.kit import batchnorm, check, not_on_the_oldest_runtime, weights
 
 ORT = {"target": "ort-cpu"}
 LENGTHS = ({"N": 1, "S": 4}, {"N": 3, "S": 2}, {"N": 2, "S": 0}, {"N": 0, "S": 3})
@@ -46,6 +46,7 @@ def test_what_no_layer_writes_is_centred_as_it_enters():
 
 
 @pytest.mark.parametrize("start", ["s0 = Abs(x)", "k = Abs(x)  t = MatMul(x, w)  s0 = Concat<axis=1>(t, k)"])
+@not_on_the_oldest_runtime("normalizes a flat row to NaN in the original")
 def test_a_norm_of_rows_that_may_be_flat_keeps_its_form(start):
     sizes = [{"x": np.arange(1, 9).reshape(1, 8, 1) * np.full(16, 3.3)}]
     after = stream(

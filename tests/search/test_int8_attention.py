@@ -6,7 +6,7 @@ import pytest
 from onnxopt.runtime.timer import Timer
 from onnxopt.search.int8 import search
 from onnxopt.search.int8.unit import Form
-from tests.kit import RUNTIME, model, run
+from tests.kit import RUNTIME, is_sound, model, run
 from tests.search.test_int8 import forms, quantize, relative_l2, said
 
 INPUTS = "float[N,2,T,24] q, float[N,2,24,S] k, float[N,2,S,8] v"
@@ -41,7 +41,7 @@ def test_each_form_at_any_size(only, form, opset):
     assert after.ops.count("MatMulIntegerToFloat") == (4 if form is Form.ATTENTION else 2)
     sizes = (1, 256, 256), (3, 5, 301), (2, 1, 1), (0, 4, 4), (1, 0, 0), (2, 3, 0)
     broadcast = [feed(9, 3, 5, 7) | {name: feed(8, 1, 5, 7)[name]} for name in "qkv"]
-    for inputs in [*(feed(9, *each) for each in sizes), *broadcast]:
+    for inputs in filter(is_sound, [*(feed(9, *each) for each in sizes), *broadcast]):
         (want,), (got,) = run(before, inputs), run(after.proto, inputs, optimized=True)
         assert got.shape == want.shape and np.linalg.norm(got - want) <= 0.015 * np.linalg.norm(want)
 

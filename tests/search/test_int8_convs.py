@@ -7,7 +7,7 @@ import pytest
 
 from onnxopt.search.int8.coherence import COHERENT_WEIGHT, felt_square
 from onnxopt.search.int8.unit import Form
-from tests.kit import FakeTimer, feed_for, model, weights
+from tests.kit import FakeTimer, feed_for, model, not_on_the_oldest_runtime, weights
 from tests.search.networks import bottleneck, samples
 from tests.search.test_int8 import forms, optimize, quantize, said, unseen_error
 from tests.search.test_int8_layers import error_on, stored
@@ -90,6 +90,7 @@ def test_a_region_goes_on_through(only, between, form, target, tmp_path):
         ("d = Div(a, root) e = Erf(d) s = Add(e, one) m = Mul(a, s) p = Mul(m, half)", "Gelu"),
     ],
 )
+@not_on_the_oldest_runtime("puts Transposes round the float kernel")
 def test_a_smooth_activation_is_one_float_kernel_inside_its_region(only, between, kernel, tmp_path):
     only(Form.STATIC_THROUGHOUT)
     after = quantize(before := sandwich(between, root=2**0.5, one=1.0), max_error=0.2)
