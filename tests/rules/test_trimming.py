@@ -148,3 +148,10 @@ def test_an_output_that_no_pad_can_refill_keeps_the_padding():
     proto.graph.node.extend(mask.node)
     proto.graph.output.extend(mask.output)
     checked(proto, SIZES[:1], declines="cannot be padded")
+
+
+def test_a_mask_of_whole_queries_is_no_padding():
+    proto = encoder(
+        "y = Identity(h)", "N,S,64", masking=ADDED.replace("Unsqueeze(real, tokens)", "Unsqueeze(real, back)")
+    )
+    assert "skip_padding" not in checked(proto, SIZES[:3]).rules

@@ -12,7 +12,7 @@ from onnxopt.analysis.prefixes import Claim, Step, prefix_patch, prefix_steps
 from onnxopt.analysis.sizes import SizeUnavailable
 from onnxopt.graph.nodes import kind, reads, upstream
 from onnxopt.graph.ops import MEASURES
-from onnxopt.graph.values import rank
+from onnxopt.graph.values import rank, static_dim
 from onnxopt.rewrite import WHOLE_GRAPH, Builder, Declined, Outcome, Stage, rule
 from onnxopt.rules.attention.hidden import end_of_needed, hidden_keys
 from onnxopt.rules.attention.structure import Attention, attention_at
@@ -65,6 +65,8 @@ def may_be_padded(g: Builder, masks: Sequence[Value]) -> bool:
                 unfit.update(node.outputs)
         g.memo[may_be_padded] = given, unfit
     given, unfit = g.memo[may_be_padded]
+    if all(rank(mask) and static_dim(mask, -1) == 1 for mask in masks):  # It treats all keys alike.
+        return False
     return g.opset >= 11 and all(map(rank, masks)) and not given.isdisjoint(masks) and unfit.isdisjoint(masks)
 
 
