@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from onnxopt.graph.window import Window
-from onnxopt.rules.conv.bilinear import Bilinear, direct, fourier, nested, winograd
+from onnxopt.rules.conv.bilinear import Bilinear, direct, fourier, winograd
 
 # The cost of moving one number, in multiply-adds.
 MOVE = 10
@@ -77,7 +77,7 @@ class TileMethod:
         per_image = math.prod(d * math.ceil(size / (a.outputs * d)) for size, a, d in axes)
         tiles, products = problem.result_shape[0] * per_image, math.prod(a.products for a in algorithms)
         if self.in_blocks:
-            return _cost_in_blocks(problem, functools.reduce(nested, algorithms), per_image)
+            return _cost_in_blocks(problem, algorithms, per_image)
         fits = tiles * products * (inputs + outputs) <= _SHARED_CACHE
         if self.strip is not None:
             is_apt = tiles > self.strip
@@ -93,18 +93,16 @@ class TileMethod:
         return _TILE_HANDICAP * products * (tiles * per_product + fetching) if is_apt else math.inf
 
 
-def _cost_in_blocks(problem: Problem, algorithm: Bilinear, tiles: int) -> float:
+def _cost_in_blocks(problem: Problem, algorithms: list[Bilinear], tiles: int) -> float:
     """The cost with that many tiles to an image. Each transform is one small matrix product for a tile."""
     inputs, outputs, batch = problem.inputs, problem.outputs, problem.result_shape[0]
-    if (
-        inputs % _BLOCK
-        or outputs % _BLOCK
-        or batch * tiles * algorithm.products * (inputs + outputs) > _SHARED_CACHE
-    ):
+    products = math.prod(a.products for a in algorithms)
+    if inputs % _BLOCK or outputs % _BLOCK or batch * tiles * products * (inputs + outputs) > _SHARED_CACHE:
         return math.inf
-    transforms = inputs * (algorithm.span + 4 * MOVE) + outputs * (algorithm.outputs + 3 * MOVE)
+    read, written = math.prod(a.span for a in algorithms), math.prod(a.outputs for a in algorithms)
+    transforms = inputs * (read + 4 * MOVE) + outputs * (written + 3 * MOVE)
     per_product = batch * tiles * (inputs * outputs + transforms) + MOVE * inputs * outputs
-    return _BLOCKS_HANDICAP * algorithm.products * per_product
+    return _BLOCKS_HANDICAP * products * per_product
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ class _StripProgram:
         self._g, self._conv, self._method, self._rows = g, conv, method, rows
         self._algorithms = [algorithm for algorithm in algorithms if algorithm.span > 1]
         self._products = math.prod(algorithm.products for algorithm in algorithms)
-        transform = functools.reduce(nested, algorithms).kernel
+        transform = functools.reduce(np.kron, (algorithm.kernel for algorithm in algorithms))
         self._weights = _spectra(g, conv, transform, outputs_first=method.weights_first)
         self._bias = self._wide_bias(filled)
 
